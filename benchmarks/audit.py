@@ -26,7 +26,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from usmm_lightning import Classifier, Ensemble, RandomNoise, StrongTransfer, fit_surrogates, transfer_report
-from usmm_lightning.models.freezing.network import get_native_dtype
+from usmm_lightning.freezing.network import get_native_dtype
 
 EPS = 8 / 255
 RESNET = "resnet18.tv_in1k"

@@ -28,7 +28,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from trainers import Module, create_trainer
 
 from usmm_lightning import PRESETS, USMM, AdversarialTransform, USMMCallback
-from usmm_lightning.models.freezing.linear import FrozenLinear
+from usmm_lightning.freezing.linear import FrozenLinear
 
 
 def get_step_count(name: str, rows: int) -> int:

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from usmm_lightning import Classifier
+from usmm_lightning.freezing.network import get_native_dtype
 from usmm_lightning.models.chunks import compute_logits
-from usmm_lightning.models.freezing.network import get_native_dtype
 
 # Builds a contender, and returns a function that does some passes and says how many.
 Contender = Callable[[], Callable[[], int]]

@@ -10,7 +10,7 @@ from loading import augment_images
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from usmm_lightning.models.freezing.network import get_native_dtype
+from usmm_lightning.freezing.network import get_native_dtype
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WARMUP_FRACTION = 0.15

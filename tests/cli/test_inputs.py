@@ -12,8 +12,8 @@ from tests.data.test_files import create_swapped_profile
 from usmm_lightning import TransferReport
 from usmm_lightning.cli import job, main
 from usmm_lightning.cli.arguments import build_parser
-from usmm_lightning.models.fit_checkpoint import DATA_KEY
-from usmm_lightning.models.loading import load_model
+from usmm_lightning.loading.fit_checkpoint import DATA_KEY
+from usmm_lightning.loading.specification import load_model
 
 FIT_OPTIONS = "--data.root data --trainer.accelerator cpu --usmm.attack fgsm"
 

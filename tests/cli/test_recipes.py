@@ -134,8 +134,8 @@ def test_cifar_comparison_runs_offline_and_resumes(data, monkeypatch):
     for split in ("train", "test"):
         shutil.copytree(data, Path("cifar", split))
     monkeypatch.setattr("timm.create_model", None)
-    monkeypatch.setattr("usmm_lightning.training.surrogates.collection.MIN_IMAGES", 8)
-    monkeypatch.setattr("usmm_lightning.training.surrogates.fitting.MIN_BATCH_SIZE", 4)
+    monkeypatch.setattr("usmm_lightning.surrogates.collection.MIN_IMAGES", 8)
+    monkeypatch.setattr("usmm_lightning.surrogates.fitting.MIN_BATCH_SIZE", 4)
 
     def run_comparison():
         options = "--preset gpu --seconds 0.05 --initial-seconds 0.02 --effort 0.01 --width 4 --batch-size 4 --seeds 0"

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.test_docs import ROOT, run_examples
-from usmm_lightning.training.surrogates import collection, fitting, members
+from usmm_lightning.surrogates import collection, fitting, members
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/index.md", "docs/surrogates.md", "docs/training.md"])

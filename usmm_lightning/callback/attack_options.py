@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from usmm_lightning.attacks import FGSM, MIFGSM, PGD, USMM, Attack, StrongTransfer
-from usmm_lightning.evaluation.generation import AnyAttack, Attacks, build_named_attacks, get_attack_settings
+from usmm_lightning.surrogates.generation import AnyAttack, Attacks, build_named_attacks, get_attack_settings
 
 DEFAULT_ATTACKS = ["usmm", "strongtransfer", "mifgsm"]
 # Variety and more updates in the same time harden a model more than longer attacks do.

@@ -24,13 +24,13 @@ from usmm_lightning.data.batch_fields import BatchReader, Key
 from usmm_lightning.data.partners import PartnerSampler
 from usmm_lightning.evaluation.cache import ExampleCache
 from usmm_lightning.evaluation.evaluator import Evaluator
-from usmm_lightning.evaluation.generation import AnyAttack, Attacks, get_min_chunk_size
 from usmm_lightning.evaluation.model_entry import LIVE, LiveEntry, ModelEntry
 from usmm_lightning.evaluation.registry import AUTO, Entries, ModelRegistry, Models, list_models
 from usmm_lightning.evaluation.sources import CachedSource, ExampleSource, GeneratedSource
 from usmm_lightning.models.state import preserve_state
 from usmm_lightning.reporting.builder import build_report
 from usmm_lightning.reporting.report import TransferReport, get_writer
+from usmm_lightning.surrogates.generation import AnyAttack, Attacks, get_min_chunk_size
 from usmm_lightning.training.mixed_batch import MixedBatch
 from usmm_lightning.training.mixer import AdversarialBatchMixer, TrainingPosition
 from usmm_lightning.training.monitor import StepTimer, TrainingMonitor

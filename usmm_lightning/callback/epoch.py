@@ -17,11 +17,11 @@ from usmm_lightning.data.partners import SINGLE_CLASS_MESSAGE, PartnerSampler
 from usmm_lightning.data.sampling import EvaluationSampler, create_subset_loader
 from usmm_lightning.evaluation.controls import run_controls
 from usmm_lightning.evaluation.evaluator import Evaluator
-from usmm_lightning.evaluation.generation import AnyAttack, get_min_chunk_size, needs_partners
 from usmm_lightning.evaluation.predictions import PredictionTable
 from usmm_lightning.evaluation.registry import Entries
 from usmm_lightning.evaluation.stream import EvaluationStream
 from usmm_lightning.evaluation.summary import Summary
+from usmm_lightning.surrogates.generation import AnyAttack, get_min_chunk_size, needs_partners
 
 
 @dataclass

@@ -13,7 +13,7 @@ from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.evaluation.model_entry import LIVE, LiveEntry, ModelEntry
 from usmm_lightning.evaluation.registry import AUTO, Entries, ModelRegistry, Models, deduplicate_names, list_models
-from usmm_lightning.training.surrogates import fit_pretrained_surrogate, fit_surrogates
+from usmm_lightning.surrogates import fit_pretrained_surrogate, fit_surrogates
 
 Role = Literal["evaluation", "training"]
 

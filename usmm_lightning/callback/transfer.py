@@ -21,11 +21,11 @@ from torch.utils.data import DataLoader
 from usmm_lightning.attacks import Attack
 from usmm_lightning.callback.callback import USMMCallback
 from usmm_lightning.evaluation.evaluator import Evaluator
-from usmm_lightning.evaluation.generation import AnyAttack, Attacks
 from usmm_lightning.evaluation.registry import AUTO, Entries, Models, list_models
 from usmm_lightning.evaluation.sources import ExampleSink, ObservedSource, QuantizedSource
 from usmm_lightning.evaluation.store import ResultStore
 from usmm_lightning.reporting import TransferReport
+from usmm_lightning.surrogates.generation import AnyAttack, Attacks
 
 
 class _TransferCallback(USMMCallback):

@@ -9,11 +9,11 @@ import torch
 from tqdm.auto import tqdm
 
 from usmm_lightning.cli.models import count_classes, get_class_names
-from usmm_lightning.cli.resizing import MAX_NATIVE_SIDE
 from usmm_lightning.data.image_files import open_image
 from usmm_lightning.data.listing import Listing, Record, list_image_names, list_images
-from usmm_lightning.models.loaded_network import Size
-from usmm_lightning.models.loading import LoadedModel
+from usmm_lightning.data.resizing import MAX_NATIVE_SIDE
+from usmm_lightning.loading.loaded_network import Size
+from usmm_lightning.loading.specification import LoadedModel
 
 _PROBE_IMAGE_COUNT = 3
 

@@ -15,19 +15,19 @@ from usmm_lightning.callback.transfer import transfer_report
 from usmm_lightning.cli import inputs, output
 from usmm_lightning.cli.arguments import AUTO
 from usmm_lightning.cli.models import count_classes, get_class_names, load_models
-from usmm_lightning.cli.resizing import MAX_NATIVE_SIDE, choose_resize, get_common_size
-from usmm_lightning.cli.surrogate_data import list_surrogate_data
 from usmm_lightning.data.dataset import ImageFiles
 from usmm_lightning.data.image_files import MAX_ATTACKED_SIDE, apply_resize, open_image
 from usmm_lightning.data.listing import Listing, Record
 from usmm_lightning.data.partners import MAX_POOL_IMAGES
+from usmm_lightning.data.resizing import MAX_NATIVE_SIDE, choose_resize, get_common_size
 from usmm_lightning.data.sampling import sample_stratified_indices
+from usmm_lightning.data.surrogate_data import list_surrogate_data
 from usmm_lightning.evaluation.sources import ExampleSink
+from usmm_lightning.loading.loaded_network import ResizeRecipe, Size
 from usmm_lightning.metrics.gradcam import add_grad_cam
 from usmm_lightning.models import Classifier, Ensemble
-from usmm_lightning.models.loaded_network import ResizeRecipe, Size
 from usmm_lightning.reporting import TransferReport
-from usmm_lightning.training.surrogates import fit_pretrained_surrogate, fit_surrogates
+from usmm_lightning.surrogates import fit_pretrained_surrogate, fit_surrogates
 from usmm_lightning.transforms.partners import Partners
 from usmm_lightning.utils.hashing import compute_hash
 

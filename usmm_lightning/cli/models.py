@@ -9,10 +9,10 @@ import torch
 
 from usmm_lightning.data.image_files import MAX_ATTACKED_SIDE
 from usmm_lightning.evaluation.registry import deduplicate_names
+from usmm_lightning.loading.loaded_network import Size
+from usmm_lightning.loading.pretrained import TIMM_PREFIXES
+from usmm_lightning.loading.specification import LoadedModel, load_spec, split_spec
 from usmm_lightning.models import Classifier
-from usmm_lightning.models.loaded_network import Size
-from usmm_lightning.models.loading import LoadedModel, load_spec, split_spec
-from usmm_lightning.models.pretrained import TIMM_PREFIXES
 
 
 def _is_number(text: str) -> bool:

@@ -9,20 +9,21 @@ from lightning.pytorch import Trainer
 from tqdm.auto import tqdm
 
 from usmm_lightning.callback.transfer import suppress_lightning_messages
-from usmm_lightning.cli import inputs, output, pairing
+from usmm_lightning.cli import inputs, output
 from usmm_lightning.cli.gate import check_threshold
 from usmm_lightning.cli.models import load_models
-from usmm_lightning.cli.pairing import Pair
+from usmm_lightning.data import pairing
 from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.data.listing import select_split
+from usmm_lightning.data.pairing import Pair
 from usmm_lightning.evaluation.evaluator import Evaluator
 from usmm_lightning.evaluation.model_entry import ModelEntry
 from usmm_lightning.evaluation.predictions import PredictionTable
 from usmm_lightning.evaluation.sources import DirectorySource, SourceInfo
+from usmm_lightning.loading.loaded_network import ResizeRecipe, Size
+from usmm_lightning.loading.specification import LoadedModel
 from usmm_lightning.metrics.gradcam import add_grad_cam
 from usmm_lightning.models import Classifier
-from usmm_lightning.models.loaded_network import ResizeRecipe, Size
-from usmm_lightning.models.loading import LoadedModel
 from usmm_lightning.reporting import TransferReport
 from usmm_lightning.reporting.builder import build_report
 

@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageChops, ImageCms, ImageOps, TiffImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
-from usmm_lightning.models.loaded_network import ResizeRecipe, Size
+from usmm_lightning.loading.loaded_network import ResizeRecipe, Size
 
 MAX_PIXELS = 50_000_000
 MAX_ATTACKED_SIDE = 2048

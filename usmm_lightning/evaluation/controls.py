@@ -12,9 +12,9 @@ from usmm_lightning.attacks import FGSM, PGD, Attack, RandomNoise
 from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.evaluation.budgets import group_by_budget
 from usmm_lightning.evaluation.evaluator import Evaluator
-from usmm_lightning.evaluation.generation import create_random_source
 from usmm_lightning.evaluation.model_entry import ModelEntry
 from usmm_lightning.evaluation.predictions import PredictionTable
+from usmm_lightning.surrogates.generation import create_random_source
 from usmm_lightning.utils.labels import predict_from_logits
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators
 

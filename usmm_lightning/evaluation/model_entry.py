@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from usmm_lightning.data.image_batch import ImageBatch
-from usmm_lightning.evaluation.label_check import LabelCheck, check_predictions
+from usmm_lightning.freezing.live import LiveNetwork
 from usmm_lightning.models.chunks import compute_logits, retry_on_oom
 from usmm_lightning.models.classifier import Classifier
-from usmm_lightning.models.freezing.live import LiveNetwork
 from usmm_lightning.models.function import ModuleCall
 from usmm_lightning.models.state import eval_mode
+from usmm_lightning.surrogates.label_check import LabelCheck, check_predictions
 from usmm_lightning.utils.pixels import Statistic
 from usmm_lightning.utils.randomness import get_global_state_hash, seed_global_generators
 

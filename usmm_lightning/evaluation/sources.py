@@ -14,7 +14,10 @@ from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.data.image_files import load_images
 from usmm_lightning.evaluation.budgets import Budget, get_declared_budget
 from usmm_lightning.evaluation.cache import ExampleCache
-from usmm_lightning.evaluation.generation import (
+from usmm_lightning.evaluation.model_entry import ModelEntry
+from usmm_lightning.models import Classifier
+from usmm_lightning.models.identity import compute_identity
+from usmm_lightning.surrogates.generation import (
     AnyAttack,
     create_random_source,
     generate_examples,
@@ -22,10 +25,7 @@ from usmm_lightning.evaluation.generation import (
     needs_partners,
     select_attack_labels,
 )
-from usmm_lightning.evaluation.label_check import LabelCheck
-from usmm_lightning.evaluation.model_entry import ModelEntry
-from usmm_lightning.models import Classifier
-from usmm_lightning.models.identity import compute_identity
+from usmm_lightning.surrogates.label_check import LabelCheck
 from usmm_lightning.utils.hashing import compute_hash
 from usmm_lightning.utils.pixels import round_to_8_bits
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Self
 
-from usmm_lightning.evaluation.label_check import LabelCheck
+from usmm_lightning.surrogates.label_check import LabelCheck
 
 
 @dataclass

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from usmm_lightning.freezing.network import FrozenNetwork, OptimizedNetwork
+from usmm_lightning.loading.pretrained import get_timm_preprocessing
 from usmm_lightning.models.defenses import apply_defense
-from usmm_lightning.models.freezing.network import FrozenNetwork, OptimizedNetwork
 from usmm_lightning.models.function import Function, ModuleCall
 from usmm_lightning.models.heap import HeapAnchor
 from usmm_lightning.models.identity import compute_identity
@@ -22,7 +23,6 @@ from usmm_lightning.models.outputs import (
     may_be_probabilities,
     to_logits,
 )
-from usmm_lightning.models.pretrained import get_timm_preprocessing
 from usmm_lightning.models.resize import resize
 from usmm_lightning.models.state import enable_recurrent_backward
 from usmm_lightning.utils.hashing import compute_hash
@@ -119,7 +119,7 @@ class Classifier(nn.Module):
                 ``FILE.py:CLASS@WEIGHTS``.
             options: ``Classifier`` arguments, such as ``classes`` or ``size``. They replace the weights' own.
         """
-        from usmm_lightning.models.loading import load_model  # It imports this module.
+        from usmm_lightning.loading.specification import load_model  # It imports this module.
 
         return load_model(name, **options)
 

@@ -15,16 +15,16 @@ from usmm_lightning.data.adapter import BatchAdapter, Predictor
 from usmm_lightning.data.batch_fields import BatchFields, Path, get_value
 from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.data.partners import SINGLE_CLASS_MESSAGE, PartnerSampler
-from usmm_lightning.evaluation.generation import (
+from usmm_lightning.evaluation.model_entry import ModelEntry
+from usmm_lightning.evaluation.registry import Entries
+from usmm_lightning.models.state import preserve_state
+from usmm_lightning.surrogates.generation import (
     AnyAttack,
     generate_examples,
     get_min_chunk_size,
     needs_partners,
     select_attack_labels,
 )
-from usmm_lightning.evaluation.model_entry import ModelEntry
-from usmm_lightning.evaluation.registry import Entries
-from usmm_lightning.models.state import preserve_state
 from usmm_lightning.training.mixed_batch import MixedBatch
 from usmm_lightning.transforms.random_source import RandomSource
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from usmm_lightning.models.fit_checkpoint import DATA_KEY
-from usmm_lightning.models.pretrained import check_has_head, get_timm_preprocessing
-from usmm_lightning.models.timm_networks import get_size_arguments
+from usmm_lightning.loading.fit_checkpoint import DATA_KEY
+from usmm_lightning.loading.pretrained import check_has_head, get_timm_preprocessing
+from usmm_lightning.loading.timm_networks import get_size_arguments
 from usmm_lightning.training.losses import mart_loss, trades_loss
 from usmm_lightning.training.mixed_batch import MixedBatch
 

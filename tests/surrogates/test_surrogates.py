@@ -12,10 +12,10 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from usmm_lightning import MIFGSM, Classifier, Ensemble, transfer_report
-from usmm_lightning.training.surrogates import adaptation, fit_pretrained_surrogate, fit_surrogates, members, pool
-from usmm_lightning.training.surrogates.architectures import create_strided_network
-from usmm_lightning.training.surrogates.collection import FittingData
-from usmm_lightning.training.surrogates.fitting import Schedule, fit_model
+from usmm_lightning.surrogates import adaptation, fit_pretrained_surrogate, fit_surrogates, members, pool
+from usmm_lightning.surrogates.architectures import create_strided_network
+from usmm_lightning.surrogates.collection import FittingData
+from usmm_lightning.surrogates.fitting import Schedule, fit_model
 
 
 def create_cnn(*head):

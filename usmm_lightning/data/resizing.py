@@ -6,8 +6,8 @@ from dataclasses import replace
 from statistics import median
 
 from usmm_lightning.data.listing import Record
-from usmm_lightning.models.loaded_network import ResizeRecipe, Size
-from usmm_lightning.models.loading import LoadedModel
+from usmm_lightning.loading.loaded_network import ResizeRecipe, Size
+from usmm_lightning.loading.specification import LoadedModel
 
 MAX_NATIVE_SIDE = 512
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from usmm_lightning.models.freezing.layer import FrozenLayer, is_onednn_supported
+from usmm_lightning.freezing.layer import FrozenLayer, is_onednn_supported
 
 # The rows that weights are laid out for. Any number works with that layout.
 TYPICAL_ROWS = 1024

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from usmm_lightning.freezing.network import get_native_dtype
 from usmm_lightning.models import Classifier
-from usmm_lightning.models.freezing.network import get_native_dtype
-from usmm_lightning.training.surrogates.adaptation import find_head
-from usmm_lightning.training.surrogates.collection import FittingData, resize_images
+from usmm_lightning.surrogates.adaptation import find_head
+from usmm_lightning.surrogates.collection import FittingData, resize_images
 
 WARMUP_FRACTION = 0.15
 MAX_SHIFT_FRACTION = 1 / 16

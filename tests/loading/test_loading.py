@@ -18,8 +18,8 @@ from torch.optim.swa_utils import AveragedModel
 
 from tests import support
 from usmm_lightning.data.image_files import apply_resize
-from usmm_lightning.models.loading import load_model, load_spec
-from usmm_lightning.models.pretrained import get_timm_preprocessing
+from usmm_lightning.loading.pretrained import get_timm_preprocessing
+from usmm_lightning.loading.specification import load_model, load_spec
 
 X = torch.rand(2, 3, 32, 32, generator=support.create_generator())
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 130, 3), dtype=np.uint8))

@@ -6,9 +6,9 @@ from typing import Any
 import timm
 import yaml
 
-from usmm_lightning.models.checkpoints import load_weights
-from usmm_lightning.models.loaded_network import LoadedNetwork, ResizeRecipe, Size
-from usmm_lightning.models.timm_networks import get_size_arguments
+from usmm_lightning.loading.checkpoints import load_weights
+from usmm_lightning.loading.loaded_network import LoadedNetwork, ResizeRecipe, Size
+from usmm_lightning.loading.timm_networks import get_size_arguments
 
 # The checkpoint entry that holds the training images' "size" and "class_names".
 DATA_KEY = "usmm_data"

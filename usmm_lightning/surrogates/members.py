@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from usmm_lightning.models import Classifier, Ensemble
-from usmm_lightning.training.surrogates.adaptation import adapt_classifier
-from usmm_lightning.training.surrogates.architectures import (
+from usmm_lightning.surrogates.adaptation import adapt_classifier
+from usmm_lightning.surrogates.architectures import (
     create_mixed_network,
     create_narrow_network,
     create_pooling_network,
     create_shallow_network,
     create_strided_network,
 )
-from usmm_lightning.training.surrogates.collection import FittingData, scale_size
-from usmm_lightning.training.surrogates.fitting import Schedule
+from usmm_lightning.surrogates.collection import FittingData, scale_size
+from usmm_lightning.surrogates.fitting import Schedule
 
 SCRATCH_MAX_SIDE = 64
 SCRATCH_MEAN, SCRATCH_STD = 0.5, 0.25

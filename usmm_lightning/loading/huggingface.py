@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from usmm_lightning.models.loaded_network import LoadedNetwork, ResizeRecipe, Size
+from usmm_lightning.loading.loaded_network import LoadedNetwork, ResizeRecipe, Size
 
 
 class HuggingFaceLogits(nn.Module):

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from usmm_lightning.attacks import FGSM, Attack, make_attack
 from usmm_lightning.data.image_batch import ImageBatch
-from usmm_lightning.evaluation.label_check import LabelCheck
 from usmm_lightning.evaluation.model_entry import ModelEntry
 from usmm_lightning.evaluation.registry import deduplicate_names
 from usmm_lightning.models import Classifier
 from usmm_lightning.models.state import eval_mode, without_weight_gradients
+from usmm_lightning.surrogates.label_check import LabelCheck
 from usmm_lightning.transforms.random_source import PerImageRandomSource, RandomSource
 from usmm_lightning.utils.pixels import to_pixels
 from usmm_lightning.utils.progress import track_progress

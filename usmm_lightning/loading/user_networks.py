@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from usmm_lightning.models.checkpoints import allow_plain_data, get_state_dict, load_weights
+from usmm_lightning.loading.checkpoints import allow_plain_data, get_state_dict, load_weights
 
 
 def _import_factory(origin: str) -> Any:

@@ -7,9 +7,9 @@ from typing import Any, override
 import torch
 from torch import Tensor, nn
 
-from usmm_lightning.models.freezing.folding import Pairs, compute_folding
-from usmm_lightning.models.freezing.layer import FrozenLayer
-from usmm_lightning.models.freezing.network import OptimizedNetwork, Variant
+from usmm_lightning.freezing.folding import Pairs, compute_folding
+from usmm_lightning.freezing.layer import FrozenLayer
+from usmm_lightning.freezing.network import OptimizedNetwork, Variant
 from usmm_lightning.models.function import ModuleCall
 from usmm_lightning.models.state import MODULE_INTERNALS
 from usmm_lightning.utils.tensors import copy_tensors

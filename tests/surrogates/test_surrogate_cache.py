@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from usmm_lightning.training.surrogates.cache import get_cache_directory, get_or_fit
+from usmm_lightning.surrogates.cache import get_cache_directory, get_or_fit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 

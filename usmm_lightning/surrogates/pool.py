@@ -14,10 +14,10 @@ from torch import nn
 from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.data.batch_fields import BatchReader, Key
 from usmm_lightning.models import Classifier, Ensemble
-from usmm_lightning.training.surrogates.cache import Weights, get_cache_directory, get_or_fit
-from usmm_lightning.training.surrogates.collection import FittingData, collect_data
-from usmm_lightning.training.surrogates.fitting import Schedule, fit_model
-from usmm_lightning.training.surrogates.members import (
+from usmm_lightning.surrogates.cache import Weights, get_cache_directory, get_or_fit
+from usmm_lightning.surrogates.collection import FittingData, collect_data
+from usmm_lightning.surrogates.fitting import Schedule, fit_model
+from usmm_lightning.surrogates.members import (
     CNN_SCHEDULE,
     POOLS,
     TRANSFORMER_SCHEDULE,

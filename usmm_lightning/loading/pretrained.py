@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from usmm_lightning.models.loaded_network import LoadedNetwork, ResizeRecipe, Size
+from usmm_lightning.loading.loaded_network import LoadedNetwork, ResizeRecipe, Size
 
 TIMM_PREFIXES = ("hf-hub:", "hf_hub:", "local-dir:")
 
 
 def get_timm_preprocessing(module: nn.Module) -> dict[str, Any]:
     """The ``mean``, ``std`` and ``size`` of a timm network, following its ``img_size`` and ``in_chans``."""
-    from usmm_lightning.models.timm_networks import get_preprocessing  # timm is slow to import.
+    from usmm_lightning.loading.timm_networks import get_preprocessing  # timm is slow to import.
 
     return get_preprocessing(module)[0]
 
@@ -39,7 +39,7 @@ def check_has_head(module: nn.Module, name: str) -> None:
 def _load_timm(name: str, size: Size | None) -> LoadedNetwork:
     import timm
 
-    from usmm_lightning.models.timm_networks import describe_network, get_size_arguments
+    from usmm_lightning.loading.timm_networks import describe_network, get_size_arguments
 
     try:
         architecture = name
@@ -85,7 +85,7 @@ def load_published(name: str, timm_size: Size | None = None) -> LoadedNetwork:
     if name.startswith(TIMM_PREFIXES) or (timm.is_model(timm_name) and not tag.startswith("IMAGENET")):
         network = _load_timm(timm_name, timm_size)
     elif ("/" in name and not name.startswith("torchvision/")) or Path(name, "config.json").is_file():
-        from usmm_lightning.models.huggingface import load_huggingface
+        from usmm_lightning.loading.huggingface import load_huggingface
 
         network = load_huggingface(name)
     else:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from usmm_lightning.models.freezing.layer import FrozenLayer, is_onednn_supported
-from usmm_lightning.models.freezing.packed import PackedConvolution
-from usmm_lightning.models.freezing.winograd import WinogradConvolution, is_winograd_faster
+from usmm_lightning.freezing.layer import FrozenLayer, is_onednn_supported
+from usmm_lightning.freezing.packed import PackedConvolution
+from usmm_lightning.freezing.winograd import WinogradConvolution, is_winograd_faster
 
 # oneDNN's own input gradient is several times slower than its forward pass when it writes so few channels.
 MAX_PHASE_CHANNELS = 4

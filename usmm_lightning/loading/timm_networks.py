@@ -6,8 +6,8 @@ import timm
 from timm.data.config import resolve_data_config
 from torch import nn
 
-from usmm_lightning.models.checkpoints import StateDict, get_state_dict, load_weights
-from usmm_lightning.models.loaded_network import LoadedNetwork, ResizeRecipe, Size
+from usmm_lightning.loading.checkpoints import StateDict, get_state_dict, load_weights
+from usmm_lightning.loading.loaded_network import LoadedNetwork, ResizeRecipe, Size
 
 
 def get_size_arguments(name: str, size: Size | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from usmm_lightning.data.image_files import apply_resize, open_image, to_tensor
 from usmm_lightning.data.listing import Listing, NameIndex, Record, list_image_names
-from usmm_lightning.models.loaded_network import ResizeRecipe, Size
+from usmm_lightning.loading.loaded_network import ResizeRecipe, Size
 
 Resizer = Callable[[Image.Image, Size], Tensor]
 

@@ -7,10 +7,10 @@ from torch import nn
 from torchmetrics import MeanMetric, MetricCollection
 
 from tests.callback.test_devices import create_loader, create_resnet
-from tests.models.test_freezing import assert_same_function
+from tests.freezing.test_freezing import assert_same_function
 from tests.support import Module, create_images, create_trainer, have_equal_weights, randomize_statistics
 from usmm_lightning import Classifier, USMMCallback
-from usmm_lightning.models.freezing.live import LiveNetwork
+from usmm_lightning.freezing.live import LiveNetwork
 from usmm_lightning.models.function import ModuleCall
 
 

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.models.resize import resize
-from usmm_lightning.training.surrogates.loaders import create_repeatable_loader
+from usmm_lightning.surrogates.loaders import create_repeatable_loader
 from usmm_lightning.utils.hashing import compute_hash
 from usmm_lightning.utils.pixels import check_count
 from usmm_lightning.utils.randomness import seed_global_generators

@@ -1,5 +1,5 @@
 """Surrogates fitted to the user's classes."""
 
-from usmm_lightning.training.surrogates.pool import fit_pretrained_surrogate, fit_surrogates
+from usmm_lightning.surrogates.pool import fit_pretrained_surrogate, fit_surrogates
 
 __all__ = ["fit_pretrained_surrogate", "fit_surrogates"]

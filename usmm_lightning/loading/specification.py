@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from usmm_lightning.models.checkpoints import read_checkpoint
+from usmm_lightning.loading.checkpoints import read_checkpoint
+from usmm_lightning.loading.loaded_network import LoadedNetwork, ResizeRecipe, Size
+from usmm_lightning.loading.pretrained import TIMM_PREFIXES, check_has_head, load_published
+from usmm_lightning.loading.user_networks import load_user_network
 from usmm_lightning.models.classifier import Classifier
-from usmm_lightning.models.loaded_network import LoadedNetwork, ResizeRecipe, Size
-from usmm_lightning.models.pretrained import TIMM_PREFIXES, check_has_head, load_published
-from usmm_lightning.models.user_networks import load_user_network
 from usmm_lightning.utils.pixels import Statistic, check_count
 
 _WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".safetensors", ".tar")
@@ -44,8 +44,8 @@ def split_spec(spec: str) -> tuple[str, str]:
 
 
 def _load_checkpoint(origin: str, weights: str, size: Size | None) -> LoadedNetwork:
-    from usmm_lightning.models.fit_checkpoint import is_fit_checkpoint, load_fit_checkpoint  # These import timm.
-    from usmm_lightning.models.timm_networks import load_timm_weights
+    from usmm_lightning.loading.fit_checkpoint import is_fit_checkpoint, load_fit_checkpoint  # These import timm.
+    from usmm_lightning.loading.timm_networks import load_timm_weights
 
     checkpoint = read_checkpoint(Path(weights))
     if is_fit_checkpoint(checkpoint):

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from usmm_lightning.models.freezing.folding import Pairs, find_foldable_pairs, rewrite_layers
-from usmm_lightning.models.freezing.layer import FrozenLayer
+from usmm_lightning.freezing.folding import Pairs, find_foldable_pairs, rewrite_layers
+from usmm_lightning.freezing.layer import FrozenLayer
 from usmm_lightning.models.outputs import extract_scores
 from usmm_lightning.models.state import enable_recurrent_backward
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from usmm_lightning.models.freezing.convolution import FrozenConv
-from usmm_lightning.models.freezing.linear import FrozenLinear
+from usmm_lightning.freezing.convolution import FrozenConv
+from usmm_lightning.freezing.linear import FrozenLinear
 
 Pairs = frozenset[tuple[str, str]]
 

@@ -1,0 +1,1 @@
+"""Networks from names, checkpoints and source files, with the preprocessing that their weights record."""
