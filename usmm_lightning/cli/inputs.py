@@ -8,10 +8,12 @@ from pathlib import Path
 import torch
 from tqdm.auto import tqdm
 
+from usmm_lightning.cli.arguments import AUTO
 from usmm_lightning.cli.models import count_classes, get_class_names
 from usmm_lightning.data.image_files import open_image
-from usmm_lightning.data.listing import Listing, Record, list_image_names, list_images
+from usmm_lightning.data.listing import Listing, Record, find_splits, list_image_names, list_images
 from usmm_lightning.data.resizing import MAX_NATIVE_SIDE
+from usmm_lightning.data.surrogate_data import list_surrogate_data
 from usmm_lightning.loading.loaded_network import Size
 from usmm_lightning.loading.specification import LoadedModel
 
@@ -28,6 +30,17 @@ def get_probe_size(directory: Path) -> Size:
 def list_data(arguments: Namespace, victims: list[LoadedModel], size: Size) -> Listing:
     class_count = count_classes(victims[0].classifier, size)
     return list_images(arguments.data, class_count, arguments.labels, not arguments.no_labels, get_class_names(victims))
+
+
+def list_fitting_data(
+    arguments: Namespace, listing: Listing, class_count: int, class_names: list[str] | None
+) -> list[Record]:
+    """Return the images of ``--surrogate-data``, or of the train split of ``--data``, or else those of ``listing``."""
+    root = arguments.surrogate_data
+    if root is None and arguments.labels is None and not arguments.no_labels:
+        root = find_splits(arguments.data).get("train")
+    is_required = AUTO in arguments.surrogates or arguments.surrogate_data is not None
+    return list_surrogate_data(root, listing, class_count, class_names, is_required)
 
 
 def inspect_images(records: list[Record]) -> tuple[list[Size], str]:

@@ -21,7 +21,6 @@ from usmm_lightning.data.listing import Listing, Record
 from usmm_lightning.data.partners import MAX_POOL_IMAGES
 from usmm_lightning.data.resizing import MAX_NATIVE_SIDE, choose_resize, get_common_size
 from usmm_lightning.data.sampling import sample_stratified_indices
-from usmm_lightning.data.surrogate_data import list_surrogate_data
 from usmm_lightning.evaluation.sources import ExampleSink
 from usmm_lightning.loading.loaded_network import ResizeRecipe, Size
 from usmm_lightning.metrics.gradcam import add_grad_cam
@@ -115,7 +114,7 @@ class Job:
         )
         fitting_records = []
         if AUTO in arguments.surrogates or arguments.surrogate_data or has_other_classes:
-            fitting_records = list_surrogate_data(arguments, listing, class_count, get_class_names(victims))
+            fitting_records = inputs.list_fitting_data(arguments, listing, class_count, get_class_names(victims))
         named_surrogates, named_victims = (
             {model.classifier.name: model.classifier for model in group} for group in (surrogates, victims)
         )

@@ -1,30 +1,26 @@
-"""The labelled images that a command fits surrogates on."""
+"""The labelled image files that surrogates are fitted on."""
 
-from argparse import Namespace
 from pathlib import Path
 
-from usmm_lightning.cli.arguments import AUTO
-from usmm_lightning.data.listing import Listing, Record, find_splits, list_images, select_split
+from usmm_lightning.data.listing import Listing, Record, list_images, select_split
 
 
 def list_surrogate_data(
-    arguments: Namespace, listing: Listing, class_count: int, class_names: list[str] | None
+    root: Path | None, listing: Listing, class_count: int, class_names: list[str] | None, is_required: bool
 ) -> list[Record]:
-    """``--surrogate-data``, or the train split of ``--data``, or all of ``listing``. Empty without labels."""
-    directory: Path | None
-    if arguments.surrogate_data:
-        directory = select_split(arguments.surrogate_data, ("train", "val", "test"))
-    else:
-        has_class_directories = arguments.labels is None and not arguments.no_labels
-        directory = find_splits(arguments.data).get("train") if has_class_directories else None
-    # The evaluation data's names, so that a directory of one name has one label in both.
-    class_names = class_names or listing.class_names
-    records = list_images(directory, class_count, class_names=class_names).records if directory else listing.records
-    if records[0].label is not None:
-        return records
-    if AUTO in arguments.surrogates or arguments.surrogate_data:
+    """Return the images of ``root``, preferring its train split, or those of ``listing`` if ``root`` is None.
+
+    Unlabelled images are an error if ``is_required``, and otherwise give an empty list.
+    """
+    if root is not None:
+        directory = select_split(root, ("train", "val", "test"))
+        # The evaluation data's names, so that a directory of one name has one label in both.
+        listing = list_images(directory, class_count, class_names=class_names or listing.class_names)
+    if listing.records[0].label is not None:
+        return listing.records
+    if is_required:
         raise ValueError(
-            f"Surrogates are fitted on labelled images, and {directory or arguments.data} has no labels. "
+            f"Surrogates are fitted on labelled images, and {listing.directory} has no labels. "
             "Pass class directories as --surrogate-data."
         )
     return []
