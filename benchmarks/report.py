@@ -11,24 +11,24 @@ from torch import nn
 
 from usmm_lightning import Classifier, TransferReport, compare_reports
 from usmm_lightning.evaluation.evaluator import Evaluator
-from usmm_lightning.evaluation.model_entry import ModelEntry
 from usmm_lightning.evaluation.predictions import PredictionTable
-from usmm_lightning.evaluation.sources import DirectorySource, SourceInfo
+from usmm_lightning.evaluation.sources import ExampleSource
+from usmm_lightning.evaluation.victim import Victim
 from usmm_lightning.reporting.builder import build_report
 
 VICTIM_COUNT, CLASS_COUNT = 5, 1000
 
 
 def create_report(image_count: int, cell_count: int) -> TransferReport:
-    infos = [
-        SourceInfo(f"attack{i}", "surrogate", {"method": str(i), "eps": 0.03}, {})
+    sources = [
+        ExampleSource(f"attack{i}", "surrogate", {"method": str(i), "eps": 0.03}, {})
         for i in range(cell_count // VICTIM_COUNT)
     ]
-    victims = {f"victim{i}": ModelEntry(Classifier(nn.Linear(1, 1))) for i in range(VICTIM_COUNT)}
-    shapes = (), (), (VICTIM_COUNT,), (len(infos), VICTIM_COUNT)
+    victims = {f"victim{i}": Victim(Classifier(nn.Linear(1, 1))) for i in range(VICTIM_COUNT)}
+    shapes = (), (), (VICTIM_COUNT,), (len(sources), VICTIM_COUNT)
     columns = (torch.randint(CLASS_COUNT, (*shape, image_count)) for shape in shapes)
     table = PredictionTable(torch.randint(2**60, (image_count,)), torch.arange(image_count), *columns)
-    return build_report(Evaluator([DirectorySource(info, []) for info in infos], victims), table)
+    return build_report(Evaluator(sources, victims), table)
 
 
 def measure(image_count: int, cell_count: int, directory: Path) -> dict[str, float]:

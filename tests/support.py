@@ -1,5 +1,8 @@
 """Small models, data and Trainers."""
 
+import copy
+from functools import cache
+
 import lightning as L
 import pytest
 import torch
@@ -60,6 +63,11 @@ def create_learnable_images(n=32, seed=1):
 
 
 def train_network(seed=0):
+    return copy.deepcopy(_train_network(seed))
+
+
+@cache
+def _train_network(seed):
     model, (x, y) = create_network(seed), create_learnable_images(128, seed=7)
     optimizer = torch.optim.Adam(model.parameters(), 0.02)
     for _ in range(25):
@@ -126,7 +134,7 @@ def run_validation(callback, module=None, data=None, **options):
 
 
 class RecordingAttack:
-    """An outside attack that records its calls and brightens the images."""
+    """An external attack that records its calls and brightens the images."""
 
     def __init__(self, eps=EPS):
         self.eps, self.calls = eps, []

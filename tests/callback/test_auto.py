@@ -15,7 +15,7 @@ from tests.support import (
     get_check,
 )
 from usmm_lightning import Classifier, USMMCallback
-from usmm_lightning.callback import models
+from usmm_lightning.surrogates import resolution
 
 
 @pytest.fixture
@@ -23,12 +23,12 @@ def fitted(monkeypatch):
     """The images and options of each fit."""
     calls = []
 
-    def fit(data, **options):
-        calls.append((torch.cat([batch[0] for batch in data]), options))
+    def fit(loader, **options):
+        calls.append((torch.cat([batch[0] for batch in loader]), options))
         return Classifier(create_separating_network())
 
-    monkeypatch.setattr(models, "fit_surrogates", lambda data, **options: {"pool": fit(data, **options)})
-    monkeypatch.setattr(models, "fit_pretrained_surrogate", lambda _, data, **options: fit(data, **options))
+    monkeypatch.setattr(resolution, "fit_surrogates", lambda **options: {"pool": fit(**options)})
+    monkeypatch.setattr(resolution, "fit_pretrained_surrogate", lambda _, **options: fit(**options))
     return calls
 
 

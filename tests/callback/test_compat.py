@@ -22,14 +22,14 @@ def test_private_attributes_keep_their_meaning():
     class Probe(L.Callback):
         def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
             loaders = compat.get_combined_loader(trainer)
-            records.append((loaders.flattened, compat.is_sequential(loaders), compat.get_training_batch_index(trainer)))
+            records.append(
+                (loaders.flattened, compat.get_structure(loaders) is None, compat.get_training_batch_index(trainer))
+            )
             assert compat.transfer_batch(trainer, [torch.ones(1), None], 0)[0] == 2
 
         def on_validation_epoch_start(self, trainer, pl_module):
-            loaders = compat.get_combined_loader(trainer)
-            records.append(
-                (loaders.flattened, compat.is_sequential(loaders), compat.get_evaluation_batch_counts(trainer))
-            )
+            loaders = compat.get_loader_set(trainer, None, 0)
+            records.append((loaders.loaders, loaders.structure is None, loaders.batch_counts))
 
     train, validation = (
         create_data_loader(),

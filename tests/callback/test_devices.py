@@ -77,6 +77,7 @@ def test_recurrent_layers_are_attacked_in_eval_mode(width, device):
     module, callback = Module(Recurrent(width)), USMMCallback(attack=PGD(), surrogates=["live", Recurrent(width)])
     run_validation(callback, module, accelerator=device.type)
     assert [cell.counts.n for cell in callback.report.cells] == [8, 8]
+    assert len(callback.report.examples) == 8
     assert all((example.adversarial != example.clean).any() for example in callback.report.examples)
     assert module.model.lstm.dropout == 0.5
 

@@ -27,7 +27,8 @@ from usmm_lightning.callback.validation import is_sharded
 class Saving(Module):
     def on_train_end(self):
         weights = [getattr(weight, "full_tensor", weight.detach)() for weight in self.parameters()]
-        torch.save({"weights": weights, "seen": [batch[0] for batch in self.seen]}, f"rank{self.global_rank}.pt")
+        path = f"{type(self).__name__}{self.global_rank}.pt"
+        torch.save({"weights": weights, "seen": [batch[0] for batch in self.seen]}, path)
 
 
 class Sharded(Saving):
@@ -60,58 +61,49 @@ def run_model_parallel(module, data_parallel_size, **options):
     run.fit(module, create_data_loader(), create_data_loader())
 
 
-def run_scenario(name):
-    if name == "sharded":
-        return run_model_parallel(Sharded(), 2)
-    if name == "tensor_parallel":
-        return run_model_parallel(
-            TensorParallel(), 1, attack="fgsm", victims=[create_network(2)], report_path="all.json"
-        )
-    strategy = DDPStrategy(static_graph=True, start_method="spawn" if name == "ddp_spawn" else "popen")
-    callbacks = (
-        create_callback(report_path="all.json"),
-        create_callback(report_path="some.json", name="some", max_images=3),
-    )
-    training = USMMCallback(train_fraction=0.5, name="train", score_module=False)
+def create_uneven_loader():
+    return create_data_loader(*create_learnable_images(7), batch_size=3)
+
+
+def run_scenarios():
+    """One launch serves every scenario, since starting the processes costs more than running them."""
+    is_first_process, data = "LOCAL_RANK" not in os.environ, create_uneven_loader()
+    for strategy in ("ddp_spawn", "ddp") if is_first_process else ("ddp",):
+        every = create_callback(report_path=f"{strategy}-None.json")
+        some = create_callback(report_path=f"{strategy}-3.json", name="some", max_images=3)
+        (logged,) = create_trainer(every, some, devices=2, strategy=strategy).validate(Module(train_network()), data)
+        assert logged["val_usmm_n"] == 7
+    training = USMMCallback(train_fraction=0.5, score_module=False)
     # The same data on both ranks, so that only the callback's draws can differ.
-    create_trainer(training, devices=2, strategy=strategy, max_epochs=2, use_distributed_sampler=False).fit(
-        Saving(), create_data_loader()
+    options = {"devices": 2, "max_epochs": 2, "use_distributed_sampler": False}
+    create_trainer(training, strategy=DDPStrategy(static_graph=True), **options).fit(Saving(), create_data_loader())
+    callback = create_callback()
+    create_trainer(callback, devices=2, strategy="ddp", limit_train_batches=1).fit(
+        Diverged(train_network()), data, data
     )
-    data = create_data_loader(*create_learnable_images(7), batch_size=3)
-    (logged,) = create_trainer(*callbacks, devices=2, strategy=name).validate(Module(train_network()), data)
-    assert logged["val_usmm_n"] == 7
-    if name == "ddp":
-        callback = create_callback()
-        create_trainer(callback, devices=2, strategy=name, limit_train_batches=1).fit(
-            Diverged(train_network()), data, data
-        )
-        assert callback.report.cells[0].counts.clean_correct == 7
-        if os.environ.get("LOCAL_RANK", "0") == "0":  # A collective would now hang.
-            assert run_validation(create_callback(), Module(train_network()), data)["val_usmm_n"] == 7
+    assert callback.report.cells[0].counts.clean_correct == 7
+    run_model_parallel(Sharded(), 2)
+    run_model_parallel(TensorParallel(), 1, attack="fgsm", victims=[create_network(2)], report_path="parallel.json")
+    if is_first_process:  # A collective would now hang.
+        assert run_validation(create_callback(), Module(train_network()), data)["val_usmm_n"] == 7
 
 
-def launch_scenario(name, draws_differ=True):
+def test_counts_are_exact_weights_agree_and_draws_follow_the_data_parallel_rank():
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, __file__, name], check=True, env=environment, timeout=300)
-    first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
-    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
-    assert not torch.equal(first["weights"][0], create_network()[0].weight)
-    assert torch.equal(torch.cat(first["seen"]), torch.cat(second["seen"])) != draws_differ
-
-
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
-def test_counts_are_exact_draws_differ_and_weights_agree(strategy):
-    launch_scenario(strategy)
-    for path, limit, n in (("all.json", None, 7), ("some.json", 3, 3)):
-        alone = create_callback(max_images=limit)
-        run_validation(alone, Module(train_network()), create_data_loader(*create_learnable_images(7)))
-        cells = TransferReport.load(path).cells
-        assert {cell.counts.n for cell in cells} == {n}
-        assert TransferReport.load(path).predictions == alone.report.predictions
-
-
-def test_a_fully_sharded_module_trains_on_frozen_surrogates():
-    launch_scenario("sharded")
+    subprocess.run([sys.executable, __file__], check=True, env=environment, timeout=300)
+    for module, has_equal_draws in (("Saving", False), ("Sharded", False), ("TensorParallel", True)):
+        first, second = (torch.load(f"{module}{rank}.pt") for rank in (0, 1))
+        torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+        assert not torch.equal(first["weights"][0], create_network()[0].weight)
+        assert torch.equal(torch.cat(first["seen"]), torch.cat(second["seen"])) == has_equal_draws
+    assert TransferReport.load("parallel.json").cells[0].counts.n == 8
+    for max_images, n in ((None, 7), (3, 3)):
+        alone = create_callback(max_images=max_images)
+        run_validation(alone, Module(train_network()), create_uneven_loader())
+        for strategy in ("ddp", "ddp_spawn"):
+            report = TransferReport.load(f"{strategy}-{max_images}.json")
+            assert {cell.counts.n for cell in report.cells} == {n}
+            assert report.predictions == alone.report.predictions
 
 
 @pytest.mark.parametrize("options", [{"score_module": False}, {"surrogates": [create_network(1)]}])
@@ -119,11 +111,6 @@ def test_sharding_refuses_to_attack_or_score_the_module(options):
     run = create_trainer(strategy=ModelParallelStrategy())
     with pytest.raises(ValueError, match="collective"):
         USMMCallback(train_fraction=0.5, **options).setup(run, Module(), "fit")
-
-
-def test_tensor_parallel_ranks_share_draws_and_counts():
-    launch_scenario("tensor_parallel", draws_differ=False)
-    assert TransferReport.load("all.json").cells[0].counts.n == 8
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -134,4 +121,4 @@ def test_deepspeed_is_sharded_only_in_stage_3(stage):
 
 
 if __name__ == "__main__":
-    run_scenario(sys.argv[1])
+    run_scenarios()

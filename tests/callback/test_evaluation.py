@@ -298,12 +298,16 @@ def test_chunk_size_bounds_victims_too():
 
 
 def test_an_external_attack_runs_and_leaves_no_gradients(torchattack):
-    def outside(model, x, y):
+    def run_external_attack(model, x, y):
         return torchattack.MIFGSM(model, device=x.device, eps=16 / 255)(x, y)
 
-    module, callback = Module(train_network()), USMMCallback(attack=[outside, "MI-FGSM"])
+    module, callback = Module(train_network()), USMMCallback(attack=[run_external_attack, "MI-FGSM"])
     logged = run_validation(callback, module, create_data_loader(*create_learnable_images()))
-    assert logged["val_usmm_outside_live_live_robust_acc"] == logged["val_usmm_mifgsm_live_live_robust_acc"] < 0.9
+    assert (
+        logged["val_usmm_run_external_attack_live_live_robust_acc"]
+        == logged["val_usmm_mifgsm_live_live_robust_acc"]
+        < 0.9
+    )
     assert all(weight.grad is None and weight.requires_grad for weight in module.parameters())
 
 
@@ -320,17 +324,17 @@ def test_a_tensor_cached_in_inference_mode_names_the_remedy():
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "error", "message"),
     [
-        {"train_fraction": 50},
-        {"eps": 8},
-        {"attack": USMM(), "eps": "2/255"},
-        {"attack": USMM},
-        {"attack": []},
-        {"mean": 0.5},
-        {"report_path": "report.pdf"},
+        ({"train_fraction": 50}, ValueError, "train_fraction must lie in"),
+        ({"eps": 8}, ValueError, "Did you mean 8/255"),
+        ({"attack": USMM(), "eps": "2/255"}, ValueError, "differs from usmm's own eps"),
+        ({"attack": USMM}, TypeError, "an instance such as USMM"),
+        ({"attack": []}, ValueError, "at least one entry"),
+        ({"mean": 0.5}, ValueError, "mean and std must be given together"),
+        ({"report_path": "report.pdf"}, ValueError, "suffix must be one of"),
     ],
 )
-def test_bad_arguments_fail_at_once(options):
-    with pytest.raises((ValueError, TypeError)):
+def test_bad_arguments_fail_at_once(options, error, message):
+    with pytest.raises(error, match=message):
         USMMCallback(**options)

@@ -60,6 +60,7 @@ def test_every_precision(precision, normalised, device):
     assert 0.9 * eps < change.abs().max() <= eps + 1e-6
     assert not torch.equal(module.model[0].weight.cpu(), train_network()[0].weight.to(seen.dtype))
     assert run.validate(module, create_data_loader(x, y), verbose=False)[0]["val_usmm_n"] == 16
+    assert callback.report.examples
     assert all((example.adversarial != example.clean).any() for example in callback.report.examples)
 
 
@@ -98,11 +99,11 @@ def test_two_instances_need_two_names():
         create_trainer(USMMCallback(), USMMCallback())
 
 
-@pytest.mark.parametrize("whole", [False, True])
-def test_torch_compile(whole):
+@pytest.mark.parametrize("compiles_module", [False, True])
+def test_torch_compile(compiles_module):
     def fit(wrap):
         callback = create_training_callback()
-        module = wrap(Module(train_network())) if whole else Module(wrap(train_network()))
+        module = wrap(Module(train_network())) if compiles_module else Module(wrap(train_network()))
         create_trainer(callback).fit(
             module, create_data_loader(*create_learnable_images(12)), create_data_loader(*create_learnable_images(8))
         )
@@ -164,10 +165,10 @@ def test_tuner():
 
 
 def test_the_pytorch_lightning_namespace():
-    class Old(ModuleSteps, pytorch_lightning.LightningModule):
+    class StandaloneNamespaceModule(ModuleSteps, pytorch_lightning.LightningModule):
         pass
 
-    module, callback = Old(), create_training_callback()
+    module, callback = StandaloneNamespaceModule(), create_training_callback()
     create_trainer(kind=lambda callbacks, **options: pytorch_lightning.Trainer(callbacks=callback, **options)).fit(
         module, create_data_loader(), create_data_loader()
     )

@@ -10,8 +10,9 @@ import timm
 
 from tests.support import train_network
 from usmm_lightning import Classifier
-from usmm_lightning.cli import gate, job, main
+from usmm_lightning.cli import gate, main, transfer_run
 from usmm_lightning.cli.lightning_cli import _load_models
+from usmm_lightning.surrogates import resolution
 
 TRANSFER = "transfer --surrogates {a} --attacks fgsm"
 
@@ -27,7 +28,7 @@ def transfer_arguments(run_usmm, monkeypatch):
             recorded.update(arguments)
             raise ValueError("recorded")
 
-        monkeypatch.setattr(job, "transfer_report", record_and_stop)
+        monkeypatch.setattr(transfer_run, "transfer_report", record_and_stop)
         with pytest.raises(SystemExit, match="recorded"):
             run_usmm(command)
         return recorded
@@ -78,7 +79,7 @@ def test_craft_saves_the_examples_of_the_pools_ensemble(run_usmm, monkeypatch):
         name: Classifier(train_network(seed), name=name)
         for seed, name in enumerate(("auto_ensemble", "auto_adversarial"))
     }
-    monkeypatch.setattr(job, "fit_surrogates", lambda loader, **options: pool)
+    monkeypatch.setattr(resolution, "fit_surrogates", lambda loader, **options: pool)
     report = run_usmm("craft --surrogates auto --victims {c} --attacks fgsm")
     assert [cell.surrogate for cell in report.cells] == ["auto_ensemble"]
     assert run_usmm("score --adversarial out --victims {c}", "scored").cells == report.cells

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.data.test_files import create_swapped_profile
 from usmm_lightning import TransferReport
-from usmm_lightning.cli import job, main
+from usmm_lightning.cli import main, transfer_run
 from usmm_lightning.cli.arguments import build_parser
 from usmm_lightning.loading.fit_checkpoint import DATA_KEY
 from usmm_lightning.loading.specification import load_model
@@ -18,8 +18,10 @@ from usmm_lightning.loading.specification import load_model
 FIT_OPTIONS = "--data.root data --trainer.accelerator cpu --usmm.attack fgsm"
 
 
-def prepare_job(options):
-    return job.Job.prepare(build_parser().parse_args(f"transfer --data data --out out {options}".split()))
+def prepare_run(options):
+    return transfer_run.TransferRun.prepare(
+        build_parser().parse_args(f"transfer --data data --out out {options}".split())
+    )
 
 
 def resize_files(paths, size):
@@ -29,14 +31,14 @@ def resize_files(paths, size):
 
 def test_one_odd_sized_file_gets_the_common_size(weights, data):
     resize_files([data / "class 0/é0.bmp"], (9, 8))
-    assert prepare_job(f"--surrogates {weights['a']}").resize.size == (8, 8)
+    assert prepare_run(f"--surrogates {weights['a']}").resize.size == (8, 8)
 
 
 def test_files_without_a_common_size_need_a_size(weights, data):
     for index, path in enumerate(data.glob("*/*")):
         resize_files([path], (8 + index, 8))
     with pytest.raises(ValueError, match="Pass --size"):
-        prepare_job(f"--surrogates {weights['a']}")
+        prepare_run(f"--surrogates {weights['a']}")
 
 
 @pytest.mark.parametrize(("options", "side"), [("", 160), ("--size 32", 32)])
@@ -44,7 +46,7 @@ def test_the_victim_receives_timms_evaluation_crop(run_usmm, data, options, side
     resize_files(data.glob("*/*"), (240, 200))
     network = timm.create_model("test_resnet", num_classes=4)
     torch.save(network.state_dict(), "timm.pt")
-    prepared = prepare_job(f"--surrogates test_resnet@timm.pt --attacks fgsm --limit 2 {options}")
+    prepared = prepare_run(f"--surrogates test_resnet@timm.pt --attacks fgsm --limit 2 {options}")
     config = timm.data.resolve_data_config({"img_size": side}, model=network)
     expected = timm.data.create_transform(**config, normalize=False)(Image.open(prepared.records[0].path)) / 255
     assert torch.equal(prepared.run().examples[0].clean, expected)
@@ -55,15 +57,15 @@ def test_the_victim_receives_timms_evaluation_crop(run_usmm, data, options, side
 @pytest.mark.usefixtures("data")
 def test_mean_and_std_reach_the_named_models(weights, scope, expected):
     options = f"--surrogates {{a}} --victims {{b}} --mean {scope} 0.2 --std {scope} 0.1".format(**weights)
-    prepared = prepare_job(options)
+    prepared = prepare_run(options)
     assert [model.mean is not None for model in (prepared.surrogates["a"], prepared.victims["b"])] == expected
 
 
 @pytest.mark.usefixtures("data")
 def test_mean_and_std_without_a_model_need_a_single_candidate(weights):
-    assert float(prepare_job(f"--surrogates {weights['a']} --mean 0.25 --std 0.5").victims["a"].mean) == 0.25
+    assert float(prepare_run(f"--surrogates {weights['a']} --mean 0.25 --std 0.5").victims["a"].mean) == 0.25
     with pytest.raises(ValueError, match="--mean could describe"):
-        prepare_job(f"--surrogates {weights['a']} {weights['b']} --mean 0.25 --std 0.5")
+        prepare_run(f"--surrogates {weights['a']} {weights['b']} --mean 0.25 --std 0.5")
 
 
 @pytest.fixture
@@ -76,10 +78,10 @@ def checkpoint(data):
 def test_a_fit_checkpoint_carries_its_size_and_class_names(checkpoint, data, capsys):
     shutil.move(checkpoint, "moved.ckpt")
     shutil.rmtree(data / "class 0")
-    prepared = prepare_job("--surrogates moved.ckpt")
+    prepared = prepare_run("--surrogates moved.ckpt")
     assert prepared.resize.size == prepared.victims["moved"].size == (16, 16)
     assert {record.name[6] for record in prepared.records if record.label == 1} == {"1"}
-    assert prepare_job("--surrogates moved.ckpt --size 64").victims["moved"].size == (16, 16)
+    assert prepare_run("--surrogates moved.ckpt --size 64").victims["moved"].size == (16, 16)
     main(f"fit {FIT_OPTIONS} --ckpt_path moved.ckpt --trainer.max_epochs 2".split())
     resumed = torch.load(next(Path("lightning_logs").rglob("*.ckpt")))
     assert resumed[DATA_KEY] == {"size": (16, 16), "class_names": [f"class {label}" for label in range(4)]}
@@ -92,7 +94,7 @@ def test_a_checkpoint_without_a_size_takes_it_from_its_configuration(checkpoint)
     for path in (checkpoint, "moved.ckpt"):
         torch.save(contents, path)
     assert load_model(str(checkpoint)).size == (16, 16)
-    assert prepare_job("--surrogates moved.ckpt --size 16").victims["moved"].size == (16, 16)
+    assert prepare_run("--surrogates moved.ckpt --size 16").victims["moved"].size == (16, 16)
     with pytest.raises(ValueError, match="as --size"):
         load_model("moved.ckpt")
     with pytest.raises(SystemExit, match=r"--data\.size"):

@@ -44,6 +44,7 @@ def test_cached_and_uncached_are_equal(attack):
             Module(train_network()), create_data_loader(), create_data_loader(*create_learnable_images(16))
         )
     assert callbacks[0].report == callbacks[1].report
+    assert callbacks[0].report.examples
     for uncached, cached in zip(*(callback.report.examples for callback in callbacks), strict=True):
         assert torch.equal(uncached.adversarial, cached.adversarial)
     assert callbacks[1].cache.bytes == 16 * 192 * (1 if attack.norm == "linf" else 2)

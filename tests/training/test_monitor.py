@@ -34,12 +34,12 @@ def test_adversarial_batch_describes_the_current_step(fraction, device):
     module, (x, y) = RecordingModule(), create_images(16)
     callback = USMMCallback(train_fraction=fraction, mean=MEAN, std=STD)
     create_trainer(callback, accelerator=device.type).fit(module, create_data_loader(normalise(x), y, batch_size=8))
-    for (batch, views), clean, labels in zip(module.seen, normalise(x).split(8), y.split(8), strict=True):
-        assert torch.equal(views.clean.cpu(), clean)
-        assert torch.equal(views.labels.cpu(), labels)
-        assert views.adversarial is batch[0]
-        assert torch.equal(views.mask, (views.adversarial != views.clean).flatten(1).any(1))
-        assert views.mask.sum() == round(8 * fraction)
+    for (batch, mixed_batch), clean, labels in zip(module.seen, normalise(x).split(8), y.split(8), strict=True):
+        assert torch.equal(mixed_batch.clean.cpu(), clean)
+        assert torch.equal(mixed_batch.labels.cpu(), labels)
+        assert mixed_batch.adversarial is batch[0]
+        assert torch.equal(mixed_batch.mask, (mixed_batch.adversarial != mixed_batch.clean).flatten(1).any(1))
+        assert mixed_batch.mask.sum() == round(8 * fraction)
     assert callback.adversarial_batch is None
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from usmm_lightning.attacks import FGSM, MIFGSM, PGD, USMM, Attack, StrongTransfer
-from usmm_lightning.surrogates.generation import AnyAttack, Attacks, build_named_attacks, get_attack_settings
+from usmm_lightning.attacks.runner import AnyAttack, Attacks, build_named_attacks, create_runner
 
 DEFAULT_ATTACKS = ["usmm", "strongtransfer", "mifgsm"]
 # Variety and more updates in the same time harden a model more than longer attacks do.
@@ -19,8 +19,8 @@ def build_evaluation_attacks(attack: Attacks | None, eps: float | None) -> dict[
         DEFAULT_ATTACKS if attack is None else attack, **({} if eps is None else {"eps": eps})
     )
     for name, item in attacks.items():
-        own = get_attack_settings(item).get("eps")
-        if eps is not None and isinstance(own, int | float) and not math.isclose(own, eps, rel_tol=1e-6):
+        own = create_runner(item).info.eps
+        if eps is not None and own is not None and not math.isclose(own, eps, rel_tol=1e-6):
             raise ValueError(f"eps={eps:.6g} differs from {name}'s own eps={own:.6g}. Set it in one place, or equally.")
     return attacks
 
@@ -32,7 +32,7 @@ def build_training_attacks(
     budget: dict[str, Any] = {}
     if isinstance(first, Attack):
         budget = {"eps": first.eps, "norm": first.norm, "chunk_size": first.chunk_size}
-    elif isinstance(known := get_attack_settings(first).get("eps", eps), float):
+    elif (known := create_runner(first, eps).info.eps) is not None:
         budget = {"eps": known}
     elif is_training and train_attack is None:
         raise ValueError("The budget of an external attack is unknown, so training needs eps= or train_attack=.")

@@ -13,29 +13,29 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from usmm_lightning.attacks.runner import Attacks, create_runner, get_min_chunk_size
 from usmm_lightning.callback import compat, validation
 from usmm_lightning.callback.attack_options import build_evaluation_attacks, build_training_attacks, limit_to_one_pass
-from usmm_lightning.callback.epoch import EvaluationEpoch
-from usmm_lightning.callback.loaders import TrainerLoaders
 from usmm_lightning.callback.logging import get_logged_values, log_examples
-from usmm_lightning.callback.models import RunModels
 from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.data.batch_fields import BatchReader, Key
 from usmm_lightning.data.partners import PartnerSampler
+from usmm_lightning.evaluation.audit import Audit
 from usmm_lightning.evaluation.cache import ExampleCache
-from usmm_lightning.evaluation.evaluator import Evaluator
-from usmm_lightning.evaluation.model_entry import LIVE, LiveEntry, ModelEntry
-from usmm_lightning.evaluation.registry import AUTO, Entries, ModelRegistry, Models, list_models
-from usmm_lightning.evaluation.sources import CachedSource, ExampleSource, GeneratedSource
+from usmm_lightning.evaluation.models import RunModels
+from usmm_lightning.evaluation.sources import Generation
+from usmm_lightning.models import Classifier
+from usmm_lightning.models.function import ModuleCall
 from usmm_lightning.models.state import preserve_state
 from usmm_lightning.reporting.builder import build_report
 from usmm_lightning.reporting.report import TransferReport, get_writer
-from usmm_lightning.surrogates.generation import AnyAttack, Attacks, get_min_chunk_size
+from usmm_lightning.surrogates.registry import AUTO, LIVE, ModelRegistry, Models, list_models
+from usmm_lightning.surrogates.resolution import FittingContext
+from usmm_lightning.surrogates.surrogate import LiveSurrogate, Surrogate
 from usmm_lightning.training.mixed_batch import MixedBatch
 from usmm_lightning.training.mixer import AdversarialBatchMixer, TrainingPosition
 from usmm_lightning.training.monitor import StepTimer, TrainingMonitor
 from usmm_lightning.utils.pixels import check_count, parse_channel_statistics, parse_fraction
-from usmm_lightning.utils.randomness import seed_global_generators
 
 SANITY_IMAGES = 2
 
@@ -43,19 +43,24 @@ SANITY_IMAGES = 2
 _StandaloneCallback: Any = pytorch_lightning.Callback
 
 
-def _get_training_keys(entry: ModelEntry) -> set[str]:
-    return {LIVE} if entry.live else set(entry.fingerprints)
+def _get_training_keys(surrogate: Surrogate) -> set[str]:
+    return {LIVE} if surrogate.is_live else set(surrogate.fingerprints)
 
 
 def _get_stage(trainer: Trainer) -> str:
     return "sanity" if trainer.sanity_checking else "test" if trainer.testing else "val"
 
 
+def _get_precision_context(precision: Any) -> Any:
+    # Input gradients underflow under fp16 autocast, so the search runs without it.
+    is_fp16_search = torch.is_grad_enabled() and precision.precision == "16-mixed"
+    return nullcontext() if is_fp16_search else precision.forward_context()
+
+
 @contextmanager
-def _isolate_evaluation(trainer: Trainer, seed: int) -> Iterator[None]:
-    """Allow gradients, and leave the random state and, during training, the module's state as they were."""
+def _preserve_training_state(trainer: Trainer) -> Iterator[None]:
     state = preserve_state(trainer.lightning_module) if trainer.state.fn == "fit" else nullcontext()
-    with torch.inference_mode(False), seed_global_generators(seed, trainer.strategy.root_device), state:
+    with torch.inference_mode(False), state:
         yield
 
 
@@ -97,6 +102,18 @@ class USMMCallback(lightning.pytorch.Callback, _StandaloneCallback):  # type: ig
         reports: The latest evaluation of each loader.
         adversarial_batch: During ``training_step``, the batch's ``clean`` and ``adversarial`` images, its ``labels``,
             and the ``mask`` of attacked rows. Otherwise None.
+
+    Raises:
+        ValueError: If an argument is out of range, or if ``eps`` differs from an attack's own budget.
+        TypeError: If an entry of ``attack`` is not callable.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from usmm_lightning import USMMCallback
+        >>> callback = USMMCallback(surrogates="auto", eps="8/255")
+        >>> trainer = Trainer(callbacks=[callback], logger=False)  # Then trainer.validate(module, loader).
+        >>> list(callback.attacks)
+        ['usmm', 'strongtransfer', 'mifgsm']
     """
 
     def __init__(
@@ -161,7 +178,7 @@ class USMMCallback(lightning.pytorch.Callback, _StandaloneCallback):  # type: ig
         self._wrapper: compat.StepWrapper | None = None
         self._mixer: AdversarialBatchMixer | None = None
         self._monitor: TrainingMonitor | None = None
-        self._epoch: EvaluationEpoch | None = None
+        self._audit: Audit | None = None
 
     @property
     @override
@@ -181,8 +198,14 @@ class USMMCallback(lightning.pytorch.Callback, _StandaloneCallback):  # type: ig
         self._release()
         if stage == "predict":
             return
-        live = LiveEntry(pl_module, self.forward, trainer.precision_plugin, self.mean, self.std)
-        self._models = models = RunModels(trainer, self._registry, live, self._adapter, self.surrogate_data, self.seed)
+        call = ModuleCall(pl_module, self.forward, partial(_get_precision_context, trainer.precision_plugin))
+        live = Classifier(call, self.mean, self.std, name=LIVE, source=type(pl_module).__name__)
+        device, bar = trainer.strategy.root_device, trainer.progress_bar_callback
+        options = {"seed": self.seed, "device": device, "progress": getattr(bar, "is_enabled", False)}
+        fitting = FittingContext(
+            self.surrogate_data, partial(compat.get_fitting_loader, trainer), self._adapter, options
+        )
+        self._models = models = RunModels(self._registry, device, fitting, LiveSurrogate(live))
         step = "test_step" if stage == "test" else "validation_step"
         has_step = validation.defines_method(pl_module, step)
         if stage == "fit" and not self.train_fraction and not has_step:
@@ -202,23 +225,23 @@ class USMMCallback(lightning.pytorch.Callback, _StandaloneCallback):  # type: ig
             models.add_surrogates("training", self.train_surrogates)
             self._mixer = AdversarialBatchMixer(
                 self._adapter,
-                self.train_attacks,
+                {name: create_runner(attack) for name, attack in self.train_attacks.items()},
                 partial(models.get_surrogates, "training"),
                 self.train_fraction,
                 self.warmup_epochs,
                 self.warmup,
                 self.seed,
-                TrainerLoaders(trainer, self._adapter, self.seed).sample_data,
+                partial(compat.get_loader_set, trainer, self._adapter, self.seed),
                 PartnerSampler.from_pool(self.partners),
                 self._record_use,
-                trainer.progress_bar_callback,
+                bar,
             )
         if models.uses_live:
             validation.check_live(trainer, pl_module, self.forward)
         if self._mixer:
             has_forward = self.forward is not None or validation.has_image_forward(pl_module)
             scored = live if self.score_module and has_forward and not validation.is_sharded(trainer) else None
-            self._monitor = TrainingMonitor(self._adapter, scored, StepTimer(trainer.strategy.root_device))
+            self._monitor = TrainingMonitor(self._adapter, scored, StepTimer(device))
             self._wrapper = compat.StepWrapper(trainer, partial(self._mix_batch, trainer))
 
     @override
@@ -238,13 +261,13 @@ class USMMCallback(lightning.pytorch.Callback, _StandaloneCallback):  # type: ig
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        views, self.adversarial_batch = self.adversarial_batch, None
-        if views and self._mixer and self._monitor:
+        mixed_batch, self.adversarial_batch = self.adversarial_batch, None
+        if mixed_batch and self._mixer and self._monitor:
             self._monitor.timer.add_mark()
             if compat.is_logging_batch(trainer, batch_idx):
                 values = self._monitor.pop_values(self._mixer.surrogates)
                 for key, value in values.items():
-                    pl_module.log(f"train_{self.name}_{key}", value, batch_size=len(views.mask))
+                    pl_module.log(f"train_{self.name}_{key}", value, batch_size=len(mixed_batch.mask))
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -255,39 +278,40 @@ class USMMCallback(lightning.pytorch.Callback, _StandaloneCallback):  # type: ig
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._models or not self._models.victims:
             return
-        attacks, limit = self.attacks, self.max_images
+        attacks, max_images, bar = self.attacks, self.max_images, trainer.progress_bar_callback
         if trainer.sanity_checking:
-            attacks, limit = {name: limit_to_one_pass(attack) for name, attack in attacks.items()}, SANITY_IMAGES
-        loaders, create_evaluator = (
-            TrainerLoaders(trainer, self._adapter, self.seed),
-            partial(self._create_evaluator, trainer),
+            attacks, max_images = {name: limit_to_one_pass(attack) for name, attack in attacks.items()}, SANITY_IMAGES
+        self._audit = Audit(
+            compat.get_loader_set(trainer, self._adapter, self.seed),
+            self._models,
+            Generation(attacks, self.eps, self.seed, bar, self.cache, _get_stage(trainer)).create_sources,
+            self.partners,
+            max_images,
+            get_min_chunk_size(attacks),
+            runs_controls=not trainer.sanity_checking,
         )
-        with torch.inference_mode(False):
-            partners = PartnerSampler.from_pool(self.partners)
-        self._epoch = EvaluationEpoch(loaders, self._models, attacks, create_evaluator, partners, limit)
 
     @override
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         # Models run only here: weight averaging has swapped its weights in, and the user's step has cached nothing.
-        if self._epoch:
+        if self._audit:
             if not batch_idx and not dataloader_idx:
                 compat.synchronize_buffers(trainer)
-            with _isolate_evaluation(trainer, self.seed):
-                self._epoch.add_batch(batch, dataloader_idx)
+            with _preserve_training_state(trainer):
+                self._audit.add_batch(batch, dataloader_idx)
                 if compat.is_last_evaluation_batch(trainer, batch_idx, dataloader_idx):
-                    self._epoch.finish()
+                    self._audit.flush()
 
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        epoch, self._epoch = self._epoch, None
-        if epoch is None or trainer.sanity_checking:
+        audit, self._audit = self._audit, None
+        if audit is None or trainer.sanity_checking:
             return
-        with _isolate_evaluation(trainer, self.seed):
-            epoch.finish()  # in case a loader ended before its stated length
-            tables, evaluator = epoch.gather_tables(), epoch.get_evaluator()
-            seen = {name for name, entry in epoch.surrogates.items() if self._trained_on & _get_training_keys(entry)}
+        with _preserve_training_state(trainer):
+            evaluator, tables = audit.finish(partial(compat.gather_objects, trainer.strategy, audit.loaders.shard))
+            seen = {name for name, item in audit.surrogates.items() if self._trained_on & _get_training_keys(item)}
             self.report = build_report(evaluator, evaluator.concatenate(tables), self.seed, seen)
             self.reports = (
                 [build_report(evaluator, t, self.seed, seen) for t in tables] if len(tables) > 1 else [self.report]
@@ -302,14 +326,16 @@ class USMMCallback(lightning.pytorch.Callback, _StandaloneCallback):  # type: ig
         for key, value in values.items():
             is_headline, is_distributed = key == f"{prefix}_robust_acc", trainer.world_size > 1
             pl_module.log(key, value, prog_bar=is_headline, add_dataloader_idx=False, sync_dist=is_distributed)
-        if any(note.startswith(f"{LIVE} is at chance") for note in self.report.notes):
+        if LIVE in evaluator.find_victims_at_chance(self.report.get_predictions()):
             warnings.warn(
                 "The module is at chance on clean images. If it is trained and its step preprocesses batches before "
                 "calling it, repeat that in USMMCallback(forward=...); otherwise check the labels.",
                 stacklevel=2,
             )
         if trainer.is_global_zero:
-            self._publish(self.report, trainer, f"{prefix}_examples")
+            log_examples(trainer.loggers, f"{prefix}_examples", self.report.examples, compat.get_logging_step(trainer))
+            if self.report_path is not None:
+                self.report.save(self.report_path)
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start
@@ -328,26 +354,10 @@ class USMMCallback(lightning.pytorch.Callback, _StandaloneCallback):  # type: ig
         self._monitor.timer.add_mark()
         return batch
 
-    def _record_use(self, name: str, surrogate: ModelEntry, row_count: int) -> None:
+    def _record_use(self, name: str, surrogate: Surrogate, row_count: int) -> None:
         self._trained_on.update(_get_training_keys(surrogate))
         if self._monitor:
             self._monitor.count_rows(name, row_count)
-
-    def _create_evaluator(
-        self, trainer: Trainer, attacks: dict[str, AnyAttack], surrogates: Entries, victims: Entries
-    ) -> Evaluator:
-        sources: list[ExampleSource] = []
-        for surrogate_name, surrogate in surrogates.items():
-            for name, attack in attacks.items():
-                bar = trainer.progress_bar_callback
-                source = GeneratedSource((name, surrogate_name), attack, surrogate, self.eps, self.seed, bar)
-                sources.append(CachedSource(source, self.cache, _get_stage(trainer)))
-        return Evaluator(sources, victims, get_min_chunk_size(attacks), self.seed)
-
-    def _publish(self, report: TransferReport, trainer: Trainer, key: str) -> None:
-        log_examples(trainer.loggers, key, report.examples, compat.get_logging_step(trainer))
-        if self.report_path is not None:
-            report.save(self.report_path)
 
     def _release(self) -> None:
         """Undo everything that ties the callback to a Trainer."""
@@ -355,4 +365,4 @@ class USMMCallback(lightning.pytorch.Callback, _StandaloneCallback):  # type: ig
             self._wrapper.remove()
         if self._models:
             self._models.release()
-        self._wrapper = self._models = self._mixer = self._monitor = self._epoch = self.adversarial_batch = None
+        self._wrapper = self._models = self._mixer = self._monitor = self._audit = self.adversarial_batch = None

@@ -1,13 +1,19 @@
-"""Every use of a private or undocumented Lightning attribute."""
+"""Access to the private attributes of Lightning's loops, loaders and strategies."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
+from lightning.fabric import Fabric
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
+from usmm_lightning.callback.validation import defines_method
+from usmm_lightning.data.adapter import BatchAdapter
+from usmm_lightning.data.loader_set import LoaderSet
 from usmm_lightning.data.sampling import Shard, TransformedLoader
 
 
@@ -17,12 +23,29 @@ def get_combined_loader(trainer: Trainer) -> CombinedLoader:
     return loader
 
 
-def is_sequential(loaders: CombinedLoader) -> bool:
-    return loaders._mode == "sequential"
+def get_structure(loaders: CombinedLoader) -> Any:
+    """The loaders, nested as their parts of a combined batch are; None if they are read in turn."""
+    return None if loaders._mode == "sequential" else loaders.iterables
 
 
-def get_evaluation_batch_counts(trainer: Trainer) -> list[int | float]:
-    return trainer._evaluation_loop.max_batches
+def get_loader_set(trainer: Trainer, adapter: BatchAdapter, seed: int) -> LoaderSet:
+    """The loaders of the running loop."""
+    loaders, device = get_combined_loader(trainer), trainer.strategy.root_device
+    counts = [] if trainer.training else trainer._evaluation_loop.max_batches
+    transfer = partial(transfer_batch, trainer)
+    return LoaderSet(
+        loaders.flattened, counts, get_structure(loaders), transfer, adapter, device, get_shard(trainer), seed
+    )
+
+
+def shard_loaders(fabric: Fabric, loaders: CombinedLoader) -> CombinedLoader:
+    """Give each ``DataLoader`` a distributed sampler. Fabric's own wrapper would hide its type."""
+    sharded = CombinedLoader(loaders.iterables, loaders._mode)
+    sharded.flattened = [
+        fabric.setup_dataloaders(loader)._dataloader if isinstance(loader, DataLoader) else loader  # type: ignore[union-attr]
+        for loader in loaders.flattened
+    ]
+    return sharded
 
 
 def get_training_batch_index(trainer: Trainer) -> int:
@@ -30,8 +53,8 @@ def get_training_batch_index(trainer: Trainer) -> int:
 
 
 def is_last_evaluation_batch(trainer: Trainer, batch_idx: int, dataloader_idx: int) -> bool:
-    loop, counts = trainer._evaluation_loop, get_evaluation_batch_counts(trainer)
-    if is_sequential(get_combined_loader(trainer)):
+    loop, counts = trainer._evaluation_loop, trainer._evaluation_loop.max_batches
+    if get_structure(get_combined_loader(trainer)) is None:
         is_at_limit = batch_idx + 1 >= counts[dataloader_idx] and not any(counts[dataloader_idx + 1 :])
     else:
         is_at_limit = batch_idx + 1 >= max(counts)
@@ -55,10 +78,10 @@ def get_shard(trainer: Trainer) -> Shard:
     return Shard(options["rank"], options["num_replicas"]) if options else Shard()
 
 
-def gather_objects[T](trainer: Trainer, value: T) -> list[T]:
+def gather_objects[T](strategy: Any, shard: Shard, value: T) -> list[T]:
     """One value from each data-parallel rank."""
-    item = get_shard(trainer).rank, value
-    return list(dict(trainer.strategy.broadcast(item, rank) for rank in range(trainer.world_size)).values())
+    ranks = range(getattr(strategy, "world_size", 1))
+    return list(dict(strategy.broadcast((shard.rank, value), rank) for rank in ranks).values())
 
 
 def synchronize_buffers(trainer: Trainer) -> None:
@@ -68,25 +91,22 @@ def synchronize_buffers(trainer: Trainer) -> None:
         model._sync_buffers()
 
 
-def get_source_loader(trainer: Trainer) -> tuple[Any, bool]:
-    """The user's first training loader, or else the first evaluation loader; and whether it is the former."""
+def get_fitting_loader(trainer: Trainer) -> tuple[Iterable[Any], bool]:
+    """The user's first training loader, or else the first evaluation loader; and whether it is the latter."""
     source = trainer.fit_loop._data_source
     # Outside fit, a DataModule may not have set up its training data.
     with suppress(Exception) if trainer.state.fn != "fit" else nullcontext():
         if source.is_defined():
-            return CombinedLoader(_get_iterables(source.dataloader())).flattened[0], True
-    return CombinedLoader(_get_iterables(trainer._evaluation_loop._data_source.dataloader())).flattened[0], False
+            return _get_first_loader(trainer, source.dataloader()), False
+    return _get_first_loader(trainer, trainer._evaluation_loop._data_source.dataloader()), True
 
 
-def _get_iterables(loaders: Any) -> Any:
-    return getattr(loaders, "iterables", loaders)
-
-
-def apply_transfer_hooks(trainer: Trainer, loader: Iterable[Any]) -> Iterable[Any]:
-    """``loader`` itself, unless the user's batch-transfer hooks may change its batches."""
+def _get_first_loader(trainer: Trainer, loaders: Any) -> Iterable[Any]:
+    """The loader itself, unless the user's batch-transfer hooks may change its batches."""
+    loader: Iterable[Any] = CombinedLoader(getattr(loaders, "iterables", loaders)).flattened[0]
     hooks = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
     owners = filter(None, (trainer.lightning_module, getattr(trainer, "datamodule", None)))
-    if all("lightning" in getattr(owner, hook).__module__.split(".")[0] for owner in owners for hook in hooks):
+    if isinstance(loader, Iterator) or not any(defines_method(owner, hook) for owner in owners for hook in hooks):
         return loader
     return TransformedLoader(loader, lambda batch: transfer_batch(trainer, batch, 0))
 

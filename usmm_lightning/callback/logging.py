@@ -9,9 +9,9 @@ from torchvision.utils import make_grid
 
 from usmm_lightning.evaluation.budgets import group_by_budget
 from usmm_lightning.evaluation.gallery import Example
-from usmm_lightning.evaluation.model_entry import LIVE
 from usmm_lightning.metrics.counts import RATES
 from usmm_lightning.reporting import TransferReport
+from usmm_lightning.surrogates.registry import LIVE
 
 
 def get_logged_values(prefix: str, report: TransferReport) -> dict[str, float]:

@@ -1,99 +1,119 @@
-"""The surrogate x victim table in one call: the callback in a Trainer of its own, able to resume."""
+"""The surrogate x victim table in one call: an audit on Lightning Fabric, able to resume."""
 
-import logging
+import math
 import pickle
-import signal
 import sys
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import is_dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, override
+from types import SimpleNamespace
+from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.fabric import Fabric
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
 
 from usmm_lightning.attacks import Attack
-from usmm_lightning.callback.callback import USMMCallback
-from usmm_lightning.evaluation.evaluator import Evaluator
-from usmm_lightning.evaluation.registry import AUTO, Entries, Models, list_models
-from usmm_lightning.evaluation.sources import ExampleSink, ObservedSource, QuantizedSource
+from usmm_lightning.attacks.runner import Attacks, get_min_chunk_size
+from usmm_lightning.callback import compat
+from usmm_lightning.callback.attack_options import build_evaluation_attacks
+from usmm_lightning.data.adapter import BatchAdapter
+from usmm_lightning.data.batch_fields import BatchReader, Key
+from usmm_lightning.data.loader_set import LoaderSet
+from usmm_lightning.data.sampling import Shard
+from usmm_lightning.evaluation.audit import Audit
+from usmm_lightning.evaluation.cache import ExampleCache
+from usmm_lightning.evaluation.models import RunModels
+from usmm_lightning.evaluation.sources import ExampleSink, Generation
 from usmm_lightning.evaluation.store import ResultStore
 from usmm_lightning.reporting import TransferReport
-from usmm_lightning.surrogates.generation import AnyAttack, Attacks
-
-
-class _TransferCallback(USMMCallback):
-    store: ResultStore
-    as_8_bit: bool
-    on_examples: ExampleSink | None
-    result_path: Path
-
-    @override
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        warnings.filterwarnings("ignore", module=r"lightning\.")  # Here, so that it reaches spawned processes too.
-        self._on_sigterm = signal.getsignal(signal.SIGTERM)
-        super().setup(trainer, pl_module, stage)
-
-    @override
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Lightning's handler lets the batch end and then exits with status 0; in the last batch it does nothing.
-        # It is installed only on the main thread, the one thread that may restore the previous handler.
-        if self._on_sigterm is not None and signal.getsignal(signal.SIGTERM) != self._on_sigterm:
-            signal.signal(signal.SIGTERM, self._on_sigterm)
-
-    @override
-    def _create_evaluator(
-        self, trainer: Trainer, attacks: dict[str, AnyAttack], surrogates: Entries, victims: Entries
-    ) -> Evaluator:
-        evaluator = super()._create_evaluator(trainer, attacks, surrogates, victims)
-        sources = [QuantizedSource(source) if self.as_8_bit else source for source in evaluator.sources]
-        sources = [ObservedSource(source, self.on_examples) if self.on_examples else source for source in sources]
-        return replace(evaluator, sources=sources, store=self.store)
-
-    @override
-    def _publish(self, report: TransferReport, trainer: Trainer, key: str) -> None:
-        # With is_distributed devices this runs in a child process, whose state does not come back.
-        self.result_path.write_bytes(pickle.dumps(report))
-
-
-class _EmptyModule(LightningModule):
-    def __init__(self) -> None:
-        super().__init__()
-        self.unused = torch.nn.Parameter(torch.zeros(1))
-
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        """The callback does the work; Lightning runs its hooks only if this exists."""
-
-
-@contextmanager
-def suppress_lightning_messages() -> Iterator[None]:
-    """Advice on configuring a Trainer is no use to a caller who never sees it."""
-    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric", "pytorch.utilities.rank_zero")]
-    loggers.append(logging.getLogger("pytorch_lightning.utilities.rank_zero"))
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"lightning\.")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
-
-
-def _is_batch(value: object) -> bool:
-    return isinstance(value, Tensor | Mapping | list | tuple) or is_dataclass(value)
+from usmm_lightning.reporting.builder import build_report
+from usmm_lightning.surrogates.registry import AUTO, ModelRegistry, Models, list_models
+from usmm_lightning.surrogates.resolution import FittingContext
+from usmm_lightning.utils.pixels import Statistic, check_count, parse_channel_statistics, parse_fraction
 
 
 def _return_unchanged[T](batch: T) -> T:
     return batch
+
+
+def _combine_loaders(loader: Any) -> CombinedLoader:
+    if isinstance(loader, CombinedLoader):
+        return loader
+    first = loader[0] if isinstance(loader, Sequence) and loader else None
+    if isinstance(first, Tensor | Mapping | list | tuple) or is_dataclass(first):  # batches, not several loaders
+        loader = DataLoader(loader, batch_size=None, collate_fn=_return_unchanged)
+    return CombinedLoader(loader, "sequential")
+
+
+def run_audit(
+    fabric: Fabric, loader: Any, adapter: BatchAdapter, seed: int, progress: bool, create_audit: Callable[..., Audit]
+) -> TransferReport:
+    """Feed this rank's share of ``loader`` to ``create_audit(loaders)``."""
+    combined, shard = _combine_loaders(loader), Shard(fabric.global_rank, fabric.world_size)
+    if shard.world_size > 1:
+        combined = compat.shard_loaders(fabric, combined)
+    counts = [math.inf if (length := sized_len(item)) is None else length for item in combined.flattened]
+    structure, device = compat.get_structure(combined), fabric.device
+    loaders = LoaderSet(
+        combined.flattened, counts, structure, lambda batch, _: fabric.to_device(batch), adapter, device, shard, seed
+    )
+    audit = create_audit(loaders)
+    try:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            batches = iter(combined) if any(counts) else ()
+            options = {"total": sum(counts), "disable": not progress or bool(shard.rank), "file": sys.stdout}
+            for batch, _, loader_index in tqdm(batches, "Auditing", unit="batch", **options):
+                audit.add_batch(fabric.to_device(batch), loader_index)
+            evaluator, tables = audit.finish(partial(compat.gather_objects, fabric.strategy, shard))
+    finally:
+        audit.models.release()
+    return build_report(evaluator, evaluator.concatenate(tables), seed)
+
+
+def _save_result(fabric: Fabric, function: Callable[[Fabric], TransferReport], path: Path) -> None:
+    # Fabric returns a result through a pipe that it reads only after the processes end, so a large one would block.
+    report = function(fabric)
+    if fabric.is_global_zero:
+        path.write_bytes(pickle.dumps(report))
+
+
+def _launch(function: Callable[[Fabric], TransferReport], accelerator: str, devices: int | list[int]) -> TransferReport:
+    if (devices if isinstance(devices, int) else len(devices)) == 1:
+        return function(Fabric(accelerator=accelerator, devices=devices))
+    with TemporaryDirectory() as directory:
+        fabric, path = Fabric(accelerator=accelerator, devices=devices, strategy="ddp_spawn"), Path(directory, "report")
+        fabric.launch(_save_result, function, path)  # type: ignore[arg-type]
+        report: TransferReport = pickle.loads(path.read_bytes())
+    return report
+
+
+def _audit_models(
+    fabric: Fabric,
+    loader: Any,
+    surrogates: Models,
+    victims: Models,
+    surrogate_data: Any,
+    adapter: BatchAdapter,
+    generation: Generation,
+    **options: Any,
+) -> TransferReport:
+    progress, seed = generation.progress_bar.is_enabled and fabric.is_global_zero, generation.seed
+    fitting_options = {"seed": seed, "device": fabric.device, "progress": progress}
+    fitting = FittingContext(
+        surrogate_data, lambda: (_combine_loaders(loader).flattened[0], True), adapter, fitting_options
+    )
+    models = RunModels(ModelRegistry(adapter.mean, adapter.std), fabric.device, fitting)
+    models.add_surrogates("evaluation", surrogates)
+    models.add_victims(victims)
+    create_audit = partial(Audit, models=models, create_sources=generation.create_sources, **options)
+    return run_audit(fabric, loader, adapter, seed, progress, create_audit)
 
 
 def transfer_report(
@@ -102,14 +122,22 @@ def transfer_report(
     surrogates: Models,
     victims: Models | None = None,
     attack: Attacks | None = None,
+    eps: float | str | None = None,
+    surrogate_data: Iterable[Any] | None = None,
+    mean: Statistic | None = None,
+    std: Statistic | None = None,
+    image_key: Key | None = None,
+    label_key: Key | None = None,
+    target_key: Key | None = None,
+    partners: tuple[Tensor, Tensor] | None = None,
+    max_images: int | None = None,
+    seed: int = 0,
     devices: int | list[int] = 1,
     accelerator: str = "auto",
     resume_dir: str | Path | None = None,
     as_8_bit: bool = False,
     on_examples: ExampleSink | None = None,
     progress: bool = True,
-    max_images: int | None = None,
-    **options: Any,
 ) -> TransferReport:
     """Generate examples once for each attack and surrogate, and score every victim.
 
@@ -117,7 +145,18 @@ def transfer_report(
         loader: Batches of images, with or without labels.
         surrogates: Models to make examples on, or ``"auto"`` for a pool fitted to the classes.
         victims: Models to score; the surrogates by default.
-        attack: As for ``USMMCallback``.
+        attack: A name, an attack, any ``(model, x, y)`` callable, or a list or dict of those. By default US-MM,
+            ``StrongTransfer`` and MI-FGSM.
+        eps: The budget of the default attacks and of those given by name.
+        surrogate_data: A loader to fit surrogates on; ``loader`` by default.
+        mean: The mean that batches are already normalised with.
+        std: The standard deviation that batches are already normalised with.
+        image_key: Where a batch holds its images: a key, an index, or a list of those for nested batches.
+        label_key: Where it holds its labels.
+        target_key: Where it holds the classes that targeted attacks aim for. By default, the label's next class.
+        partners: ``(pixels, labels)`` for mixing attacks. By default a sample of the data.
+        max_images: The most images to score, spread evenly over the loader.
+        seed: The source of all randomness.
         devices: How many GPUs or CPU processes, or which GPUs. More than one are spawned, so a script needs the
             ``if __name__ == "__main__"`` guard.
         accelerator: Lightning's accelerator.
@@ -125,49 +164,49 @@ def transfer_report(
         as_8_bit: Round examples to what an image file can hold before scoring them. The images must be 8-bit too.
         on_examples: Called with (attack, surrogate, indices in the loader, pixels) for each newly made batch.
         progress: Whether to show progress bars on a terminal.
-        max_images: The most images to score, spread evenly over the loader.
-        options: ``surrogate_data``, ``eps``, ``mean``, ``std``, ``seed``, ``partners`` and the batch keys, as
-            for ``USMMCallback``.
+
+    Returns:
+        The report, with a headline for each victim and budget, and a cell for each attack, surrogate and victim.
+
+    Raises:
+        ValueError: If there is no victim or image, or if the arguments or the batches are inconsistent.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning import transfer_report
+        >>> surrogate, victim = (torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 2)) for _ in range(2))
+        >>> batches = [(torch.rand(8, 3, 4, 4), torch.arange(8) % 2)]
+        >>> report = transfer_report(batches, surrogates=[surrogate], victims={"mine": victim}, attack="fgsm")
+        >>> report.headlines[0].victim, report.headlines[0].counts.n
+        ('mine', 8)
     """
-    if victims is None and any(model == AUTO for _, model in list_models(surrogates)):
-        raise ValueError("surrogates='auto' needs victims: the models to audit.")
-    if (
-        isinstance(loader, Sequence) and loader and _is_batch(loader[0])
-    ):  # Lightning would take a list for several loaders.
-        loader = DataLoader(loader, batch_size=None, collate_fn=_return_unchanged)  # type: ignore[arg-type]
-    progress &= sys.stdout.isatty() or "ipykernel" in sys.modules  # Piped output gets no control codes.
     victims = surrogates if victims is None else victims
-    callback = _TransferCallback(
-        attack=attack,
-        surrogates=surrogates,
-        victims=victims,
-        score_module=False,
-        max_images=max_images,
-        cache_mb=0,
-        **options,
-    )
-    if resume_dir is not None and not all(isinstance(attack, Attack) for attack in callback.attacks.values()):
+    if not (named_victims := list_models(victims)) or any(model == AUTO for _, model in named_victims):
+        raise ValueError("transfer_report needs victims: the models to audit. 'auto' is only a pool of surrogates.")
+    check_count("max_images", max_images)
+    eps = None if eps is None else parse_fraction(eps, "eps")
+    attacks = build_evaluation_attacks(attack, eps)
+    if resume_dir is not None and not all(isinstance(item, Attack) for item in attacks.values()):
         raise ValueError(
             "resume_dir cannot tell whether an external attack's settings have changed. Run that attack without it."
         )
-    callback.store = ResultStore(None if resume_dir is None else Path(resume_dir))
-    callback.as_8_bit, callback.on_examples = as_8_bit, on_examples
-    is_distributed = (devices if isinstance(devices, int) else len(devices)) != 1
-    with TemporaryDirectory() as directory, suppress_lightning_messages():
-        callback.result_path = Path(directory) / "report"
-        Trainer(
-            accelerator=accelerator,
-            devices=devices,
-            strategy="ddp_spawn" if is_distributed else "auto",
-            callbacks=[*[TQDMProgressBar()] * progress, callback],  # The bar first, so that its clock sees the attack.
-            enable_progress_bar=progress,
-            logger=False,
-            enable_checkpointing=False,
-            default_root_dir=directory,
-        ).validate(_EmptyModule(), loader, verbose=False)
-        path = callback.result_path
-        report: TransferReport | None = pickle.loads(path.read_bytes()) if path.exists() else None
-    if report is None or not len(report.get_predictions()):
-        cause = "an exhausted iterator" if isinstance(loader, Iterator) else "empty, or there are no victims"
+    # Piped output gets no control codes.
+    bar = SimpleNamespace(is_enabled=progress and (sys.stdout.isatty() or "ipykernel" in sys.modules))
+    audit_models = partial(
+        _audit_models,
+        loader=loader,
+        surrogates=surrogates,
+        victims=victims,
+        surrogate_data=surrogate_data,
+        adapter=BatchAdapter(BatchReader(image_key, label_key, target_key), *parse_channel_statistics(mean, std)),
+        generation=Generation(attacks, eps, seed, bar, ExampleCache(0), as_8_bit=as_8_bit, sink=on_examples),
+        partners=partners,
+        max_images=max_images,
+        chunk_size=get_min_chunk_size(attacks),
+        store=ResultStore(None if resume_dir is None else Path(resume_dir)),
+    )
+    report = _launch(audit_models, accelerator, devices)
+    if not len(report.get_predictions()):
+        cause = "an exhausted iterator" if isinstance(loader, Iterator) else "empty"
         raise ValueError(f"Nothing was scored: the loader is {cause}. Pass a DataLoader or a list of batches.")
     return report

@@ -4,15 +4,17 @@ import inspect
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 # By name, so that both Lightning namespaces match.
+_BASE_CLASSES = {"LightningModule", "LightningDataModule"}
 _SHARDED = {"FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 
 
-def defines_method(module: LightningModule, method: str) -> bool:
-    """Whether the user's module has ``method``, rather than only Lightning's or torch's placeholder."""
-    origin = getattr(inspect.unwrap(getattr(module, method)), "__module__", None) or ""
-    return not origin.endswith(("lightning.pytorch.core.module", "pytorch_lightning.core.module"))
+def defines_method(owner: object, method: str) -> bool:
+    """Whether the user's module or DataModule, of either Lightning namespace, overrides ``method``."""
+    parent = next(kind for kind in type(owner).__mro__[::-1] if kind.__name__ in _BASE_CLASSES)
+    return is_overridden(method, owner, parent)
 
 
 def has_image_forward(module: LightningModule) -> bool:

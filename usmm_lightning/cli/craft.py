@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from usmm_lightning.cli import output
-from usmm_lightning.cli.job import Job
+from usmm_lightning.cli.transfer_run import TransferRun
 from usmm_lightning.data.image_files import open_image
 from usmm_lightning.data.listing import Record
 from usmm_lightning.utils.files import write_atomically
@@ -44,17 +44,17 @@ def _save_labels(records: list[Record], names: list[str], path: Path) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    job = Job.prepare(arguments, is_craft=True)
-    names = [str(PurePosixPath(record.name).with_suffix(".png")) for record in job.records]
+    transfer_run = TransferRun.prepare(arguments, is_craft=True)
+    names = [str(PurePosixPath(record.name).with_suffix(".png")) for record in transfer_run.records]
     name, count = Counter(name.casefold() for name in names).most_common(1)[0]
     if count > 1:
         raise ValueError(
             f"{count} images would be saved as {name}. Rename them so that they differ in more than suffix or case."
         )
     paths = [arguments.out / name for name in names]
-    with output.lock_directory(arguments.out, job.get_settings()):
-        report = job.run(partial(_save_examples, paths))
+    with output.lock_directory(arguments.out, transfer_run.get_settings()):
+        report = transfer_run.run(partial(_save_examples, paths))
         _check_examples(paths, arguments.out)
         if report.labelled:
-            _save_labels(job.records, names, arguments.out / "labels.csv")
+            _save_labels(transfer_run.records, names, arguments.out / "labels.csv")
         output.publish_report(report, arguments.out)

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from usmm_lightning.data.image_files import MAX_ATTACKED_SIDE
-from usmm_lightning.evaluation.registry import deduplicate_names
 from usmm_lightning.loading.loaded_network import Size
 from usmm_lightning.loading.pretrained import TIMM_PREFIXES
 from usmm_lightning.loading.specification import LoadedModel, load_spec, split_spec
 from usmm_lightning.models import Classifier
+from usmm_lightning.utils.names import deduplicate_names
 
 
 def _is_number(text: str) -> bool:

@@ -1,44 +1,49 @@
 """``usmm score``: victims against examples that were saved earlier, by any tool."""
 
+import sys
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from tqdm.auto import tqdm
+from lightning.fabric import Fabric
+from torch.utils.data import DataLoader
 
-from usmm_lightning.callback.transfer import suppress_lightning_messages
+from usmm_lightning.callback.transfer import run_audit
 from usmm_lightning.cli import inputs, output
 from usmm_lightning.cli.gate import check_threshold
 from usmm_lightning.cli.models import load_models
 from usmm_lightning.data import pairing
-from usmm_lightning.data.image_batch import ImageBatch
+from usmm_lightning.data.adapter import BatchAdapter
+from usmm_lightning.data.batch_fields import BatchReader
 from usmm_lightning.data.listing import select_split
 from usmm_lightning.data.pairing import Pair
-from usmm_lightning.evaluation.evaluator import Evaluator
-from usmm_lightning.evaluation.model_entry import ModelEntry
-from usmm_lightning.evaluation.predictions import PredictionTable
-from usmm_lightning.evaluation.sources import DirectorySource, SourceInfo
+from usmm_lightning.evaluation.audit import Audit
+from usmm_lightning.evaluation.models import RunModels
+from usmm_lightning.evaluation.sources import DirectorySource
 from usmm_lightning.loading.loaded_network import ResizeRecipe, Size
 from usmm_lightning.loading.specification import LoadedModel
 from usmm_lightning.metrics.gradcam import add_grad_cam
 from usmm_lightning.models import Classifier
 from usmm_lightning.reporting import TransferReport
-from usmm_lightning.reporting.builder import build_report
+from usmm_lightning.surrogates.registry import ModelRegistry
 
 
 def _is_craft_output(directory: Path) -> bool:
     return (directory / output.SETTINGS).is_file() and (directory / "report.json").is_file()
 
 
-def _read_source_info(directory: Path) -> SourceInfo:
+def _create_source(directory: Path, paths: list[Path]) -> DirectorySource:
     """``usmm craft`` saves a report beside its examples; other tools' examples are of unknown origin."""
     if not _is_craft_output(directory):
-        return SourceInfo(directory.resolve().name, "unknown", {"method": "saved examples"}, {"weights": "unknown"})
+        name = directory.resolve().name
+        return DirectorySource(name, "unknown", {"method": "saved examples"}, {"weights": "unknown"}, paths)
     report = TransferReport.load(directory / "report.json")
     cell = report.cells[0]
-    return SourceInfo(cell.attack, cell.surrogate, report.attacks[cell.attack], report.models[cell.surrogate])
+    return DirectorySource(
+        cell.attack, cell.surrogate, report.attacks[cell.attack], report.models[cell.surrogate], paths
+    )
 
 
 def _get_resizer(directory: Path, resized_pairs: list[Pair], victims: list[LoadedModel]) -> pairing.Resizer | None:
@@ -57,20 +62,24 @@ def _score_pairs(
     sizes: set[Size],
     resizer: pairing.Resizer | None,
 ) -> TransferReport:
-    with suppress_lightning_messages():
-        device = Trainer(accelerator=arguments.accelerator, devices=1, logger=False).strategy.root_device
-    source = DirectorySource(_read_source_info(arguments.adversarial), [pair.example.path for pair in pairs])
-    evaluator = Evaluator([source], {name: ModelEntry(model.to(device)) for name, model in victims.items()})
-    has_targets, tables = all(pair.clean.target is not None for pair in pairs), list[PredictionTable]()
-    batches = torch.arange(len(pairs)).split(inputs.get_batch_size(arguments, sizes))
-    for indices in tqdm(batches, "Scoring", delay=1, leave=False, disable=None):
-        records = [pairs[index].clean for index in indices]
-        x = torch.stack([pairing.load_clean_image(pairs[index], resizer) for index in indices]).to(device)
-        labels, targets = torch.tensor([(record.label or 0, record.target or 0) for record in records]).to(device).T
-        images = ImageBatch(x, labels, records[0].label is not None, targets if has_targets else None)
-        evaluator.append_table(tables, evaluator.evaluate(images.identify(indices)))
-    evaluator.add_notes(f"The largest change to a pixel is {255 * source.max_change:.0f}/255.")
-    return build_report(evaluator, evaluator.concatenate(tables))
+    has_labels, has_targets = pairs[0].clean.label is not None, all(pair.clean.target is not None for pair in pairs)
+
+    def load_batch(batch: list[Pair]) -> Any:
+        columns = [torch.stack([pairing.load_clean_image(pair, resizer) for pair in batch])]
+        labels, targets = torch.tensor([(pair.clean.label or 0, pair.clean.target or 0) for pair in batch]).T
+        return [*columns, labels, targets] if has_labels else columns
+
+    loader: Any = DataLoader(pairs, inputs.get_batch_size(arguments, sizes), collate_fn=load_batch)  # type: ignore[arg-type]
+    source = _create_source(arguments.adversarial, [pair.example.path for pair in pairs])
+    fabric = Fabric(accelerator=arguments.accelerator, devices=1)
+    models = RunModels(ModelRegistry(None, None), fabric.device)
+    models.add_victims(victims)
+    adapter = BatchAdapter(BatchReader(target_key=2 if has_targets else None), None, None)
+    create_audit = partial(Audit, models=models, create_sources=lambda _: [source])
+    report = run_audit(fabric, loader, adapter, 0, sys.stdout.isatty(), create_audit)
+    report.seed = None
+    report.notes.append(f"The largest change to a pixel is {255 * source.max_change:.0f}/255.")
+    return report
 
 
 def run(arguments: Namespace) -> None:

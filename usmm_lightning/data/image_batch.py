@@ -49,7 +49,7 @@ class ImageBatch:
     def concatenate(cls, batches: Sequence[Self]) -> Self:
         return batches[0]._map(lambda name, _: torch.cat([getattr(batch, name) for batch in batches]))
 
-    def identify(self, indices: Tensor) -> Self:
+    def with_image_ids(self, indices: Tensor) -> Self:
         """Return the batch with ``indices`` and ``ids``."""
         pixels = (self.x * 255).round_().clamp_(0, 255).byte().contiguous().cpu().numpy()
         labels = self.classes.tolist() if self.labelled else [None] * len(self)
@@ -68,6 +68,9 @@ class ImageBatch:
     @cached_property
     def content_hash(self) -> str:
         return compute_hash((t for t in (self.x, self.classes, self.targets) if t is not None), self.labelled)
+
+    def to_partners(self) -> tuple[Tensor, Tensor]:
+        return self.x.clamp(0, 1), self.classes
 
     def get_targets(self, class_count: int) -> Tensor:
         """The given targets, or else each image's next class."""

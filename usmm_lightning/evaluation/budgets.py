@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from usmm_lightning.attacks.info import AttackInfo
 from usmm_lightning.utils.pixels import compute_norms
 
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-4, 1e-6
@@ -27,9 +28,8 @@ class Budget(NamedTuple):
 
 
 def get_declared_budget(settings: Mapping[str, Any]) -> Budget | None:
-    if not isinstance(settings.get("eps"), int | float):
-        return None
-    return Budget("l2" if str(settings.get("norm")).lower() in ("l2", "2") else "linf", float(settings["eps"]))
+    info = AttackInfo.from_settings(settings)
+    return None if info.eps is None else Budget(info.norm, info.eps)
 
 
 def assign_budgets(settings: Sequence[Mapping[str, Any]]) -> list[Budget]:

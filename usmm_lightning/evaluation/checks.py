@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from usmm_lightning.evaluation.diagnostics import EvaluationDiagnostics
 from usmm_lightning.evaluation.headline import Headline
 from usmm_lightning.evaluation.predictions import INVALID, PredictionTable
-from usmm_lightning.evaluation.sources import SourceInfo
-from usmm_lightning.evaluation.summary import Summary
+from usmm_lightning.evaluation.sources import ExampleSource
 from usmm_lightning.metrics.paired import compute_mcnemar_p_value
 
+CRITICAL_CHECKS = {"surrogate_accuracy", "beats_noise"}
 MAX_HALF_WIDTH = 0.05
 MIN_RELATIVE_ACCURACY = 0.5
 MAX_SATURATED_ACCURACY = 0.1  # Attacks this successful need not beat noise.
@@ -22,15 +23,20 @@ class Check:
     passed: bool
     message: str
 
+    @property
+    def is_critical(self) -> bool:
+        """Whether a failure means that the headline may be far too high."""
+        return self.name in CRITICAL_CHECKS
+
 
 def _create_check(name: str, failures: list[str], success: str, remedy: str) -> Check:
     return Check(name, not failures, f"{'. '.join(failures)}. {remedy}" if failures else success)
 
 
-def _check_surrogates(summary: Summary, headlines: list[Headline]) -> Check:
+def _check_surrogates(diagnostics: EvaluationDiagnostics, headlines: list[Headline]) -> Check:
     required = MIN_RELATIVE_ACCURACY * max((h.clean_accuracy for h in headlines if h.counts.n), default=0)
     failures = []
-    for name, check in summary.label_checks.items():
+    for name, check in diagnostics.label_checks.items():
         if check.reason or check.mismatched_classes:
             failures.append(f"{name} {check.reason or 'has some classes in another order'}")
         elif check.accuracy is not None and check.accuracy < required:
@@ -39,12 +45,14 @@ def _check_surrogates(summary: Summary, headlines: list[Headline]) -> Check:
     return _create_check("surrogate_accuracy", failures, "The surrogates have learned the task.", remedy)
 
 
-def _check_noise(summary: Summary, victims: list[str]) -> Check:
+def _check_noise(diagnostics: EvaluationDiagnostics, victims: list[str]) -> Check:
     failures = []
     for victim in victims:
-        n, noise_only, attack_only = (summary.counts[victim, k] for k in ("noise_images", "noise_only", "attack_only"))
+        n, noise_only, attack_only = (
+            diagnostics.counts[victim, k] for k in ("noise_images", "noise_only", "attack_only")
+        )
         is_significant = attack_only > noise_only and compute_mcnemar_p_value(noise_only, attack_only) <= 0.1
-        if not is_significant and summary.counts[victim, "robust_images"] > MAX_SATURATED_ACCURACY * n:
+        if not is_significant and diagnostics.counts[victim, "robust_images"] > MAX_SATURATED_ACCURACY * n:
             failures.append(
                 f"On {victim}, the attacks do not clearly beat random noise: of {n} correct images, they alone fooled "
                 f"{attack_only} and noise alone {noise_only}"
@@ -53,8 +61,10 @@ def _check_noise(summary: Summary, victims: list[str]) -> Check:
     return _create_check("beats_noise", failures, "The attacks beat random noise of the same budget.", remedy)
 
 
-def _check_white_box(summary: Summary, victims: list[str]) -> Check:
-    counts = {v: (summary.counts[v, "white_box_failures"], summary.counts[v, "white_box_images"]) for v in victims}
+def _check_white_box(diagnostics: EvaluationDiagnostics, victims: list[str]) -> Check:
+    counts = {
+        v: (diagnostics.counts[v, "white_box_failures"], diagnostics.counts[v, "white_box_images"]) for v in victims
+    }
     failures = [
         f"White-box PGD on {victim} failed on {failed} of {n} images that transferred examples fooled"
         for victim, (failed, n) in counts.items()
@@ -64,15 +74,15 @@ def _check_white_box(summary: Summary, victims: list[str]) -> Check:
     return _create_check("white_box", failures, "White-box attacks are at least as strong as transfer.", remedy)
 
 
-def _check_gradients(infos: list[SourceInfo], table: PredictionTable) -> Check:
+def _check_gradients(sources: list[ExampleSource], table: PredictionTable) -> Check:
     counts = (table.adversarial[:, 0] == INVALID).sum(1).tolist()
-    failures = [
-        f"{info.attack} on {info.surrogate} had a zero or non-finite gradient"
-        + ", or a target equal to the label," * bool(info.settings.get("targeted"))
-        + f" for {count} of {len(table)} images"
-        for info, count in zip(infos, counts, strict=True)
-        if count
-    ]
+    failures = []
+    for source, count in zip(sources, counts, strict=True):
+        cause = "a zero or non-finite gradient" + (", or a target equal to the label," if source.info.targeted else "")
+        if count:
+            failures.append(
+                f"{source.attack_name} on {source.surrogate_name} had {cause} for {count} of {len(table)} images"
+            )
     remedy = "Those examples were left out. Use a differentiable surrogate, or Classifier(defense=) for BPDA."
     return _create_check("gradients", failures, "Every image had a usable gradient.", remedy)
 
@@ -82,29 +92,34 @@ def _check_sample_size(headlines: list[Headline]) -> Check:
     half_width, n = max(widths, default=(0.5, 0))
     message = f"With n = {n}, the 95% interval is {200 * half_width:.1f} points wide"
     remedy = "Score at least 400 images for a width under 10; see max_images."
-    return _create_check("sample_size", [message] * (half_width > MAX_HALF_WIDTH), f"{message}.", remedy)
+    return _create_check("sample_size", [message] if half_width > MAX_HALF_WIDTH else [], f"{message}.", remedy)
 
 
 def run_checks(
-    summary: Summary, infos: list[SourceInfo], table: PredictionTable, headlines: list[Headline]
+    diagnostics: EvaluationDiagnostics, sources: list[ExampleSource], table: PredictionTable, headlines: list[Headline]
 ) -> list[Check]:
     victims = list(dict.fromkeys(headline.victim for headline in headlines))
-    controlled = [victim for victim in victims if (victim, "noise_images") in summary.counts]
-    attacked = [victim for victim in victims if summary.counts[victim, "white_box_images"]]
+    controlled = [victim for victim in victims if (victim, "noise_images") in diagnostics.counts]
+    attacked = [victim for victim in victims if diagnostics.counts[victim, "white_box_images"]]
+    checks, properties = [], diagnostics.properties.items()
+    if any(check.reason or check.accuracy for check in diagnostics.label_checks.values()):
+        checks.append(_check_surrogates(diagnostics, headlines))
+    if controlled:
+        checks.append(_check_noise(diagnostics, controlled))
+    if attacked:
+        checks.append(_check_white_box(diagnostics, attacked))
     return [
-        *[_check_surrogates(summary, headlines)] * any(c.reason or c.accuracy for c in summary.label_checks.values()),
-        *[_check_noise(summary, controlled)] * bool(controlled),
-        *[_check_white_box(summary, attacked)] * bool(attacked),
-        _check_gradients(infos, table),
+        *checks,
+        _check_gradients(sources, table),
         _create_check(
             "deterministic_victim",
-            [f"{victim} is randomised" for victim in victims if summary.counts[victim, "randomized"]],
+            [f"{victim} is randomised" for victim, found in properties if found.is_randomized],
             "No victim is randomised.",
             "Each image got one draw. Attack through the randomness too, with Classifier(defense=) on a surrogate.",
         ),
         _create_check(
             "logit_outputs",
-            [f"{victim} returns softmax probabilities" for victim in victims if summary.counts[victim, "softmax"]],
+            [f"{victim} returns softmax probabilities" for victim, found in properties if found.outputs_probabilities],
             "Every victim returns logits.",
             "Our attacks undo that, but external ones lose their gradient. Return logits.",
         ),

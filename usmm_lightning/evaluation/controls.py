@@ -12,20 +12,19 @@ from usmm_lightning.attacks import FGSM, PGD, Attack, RandomNoise
 from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.evaluation.budgets import group_by_budget
 from usmm_lightning.evaluation.evaluator import Evaluator
-from usmm_lightning.evaluation.model_entry import ModelEntry
 from usmm_lightning.evaluation.predictions import PredictionTable
-from usmm_lightning.surrogates.generation import create_random_source
-from usmm_lightning.utils.labels import predict_from_logits
+from usmm_lightning.evaluation.sources import create_random_source
+from usmm_lightning.evaluation.victim import Victim
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators
 
 MAX_WHITE_BOX_IMAGES = 8
 
 
-def _find_correct(attack: Attack, victim: ModelEntry, images: ImageBatch, seed: int, padding: Tensor) -> Tensor:
+def _find_correct(attack: Attack, victim: Victim, images: ImageBatch, seed: int, padding: Tensor) -> Tensor:
     x = images.x.clamp(0, 1)
     random = create_random_source(x, images.get_ids(), seed)
     adversarial = attack(victim.model, x, images.classes, generator=random, on_validity=lambda _: None)
-    return (predict_from_logits(victim.score(adversarial, attack.chunk_size, padding)) == images.classes).cpu()
+    return (victim.predict(adversarial, attack.chunk_size, padding) == images.classes).cpu()
 
 
 def _run_victim_controls(
@@ -49,7 +48,9 @@ def _run_victim_controls(
         correct = find_correct(RandomNoise(**options), images=images)
         counts.update(noise_images=len(images), noise_only=int((~correct & robust).sum()))
         counts.update(attack_only=int((correct & ~robust).sum()), robust_images=int(robust.sum()))
-        images = images[~robust][: (MAX_WHITE_BOX_IMAGES - counts["white_box_images"]) * bool(transferred)]
+        if not transferred:
+            continue
+        images = images[~robust][: MAX_WHITE_BOX_IMAGES - counts["white_box_images"]]
         counts.update(white_box_images=len(images))
         with suppress(RuntimeError):  # The victim is not differentiable.
             for attack in (FGSM(**options), PGD(**options)):  # One pass settles most images.
@@ -59,7 +60,7 @@ def _run_victim_controls(
 
 
 def run_controls(evaluator: Evaluator, table: PredictionTable, padding: Tensor) -> None:
-    """Add each victim's counts to the evaluator's summary. ``table`` holds this rank's predictions."""
+    """Add each victim's counts to the evaluator's diagnostics. ``table`` holds this rank's predictions."""
     batch_size, device = len(padding), padding.device
     batches = [
         batch.to(device) for batch in evaluator.control_images.pop_batches(batch_size, is_final=True, keep_order=False)
@@ -71,4 +72,4 @@ def run_controls(evaluator: Evaluator, table: PredictionTable, padding: Tensor) 
                 (lambda victim=victim: victim.identity and (victim.identity, context)),  # type: ignore[misc]
                 partial(_run_victim_controls, evaluator, column, batches, table, padding),
             )
-        evaluator.summary.counts.update({(name, key): value for key, value in counts.items()})
+        evaluator.diagnostics.counts.update({(name, key): value for key, value in counts.items()})

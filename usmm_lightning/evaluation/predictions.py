@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from usmm_lightning.attacks.info import AttackInfo
 from usmm_lightning.metrics.counts import Counts
 from usmm_lightning.metrics.rates import classify_outcomes
 from usmm_lightning.utils.labels import NO_CLASS
@@ -67,8 +68,8 @@ class PredictionTable:
         worst = outcomes.clean
         for prediction in self.adversarial[list(sources), victim]:
             worst = torch.where((worst == outcomes.labels) & (prediction != INVALID), prediction, worst)
-        attacks = [source for source in sources if settings[source].get("passes") != 0] or list(sources)
-        worst = worst.masked_fill((self.adversarial[attacks, victim] == INVALID).all(0), INVALID)
+        attacks = [source for source in sources if AttackInfo.from_settings(settings[source]).kind != "noise"]
+        worst = worst.masked_fill((self.adversarial[attacks or list(sources), victim] == INVALID).all(0), INVALID)
         return replace(outcomes, adversarial=worst, targets=None)
 
 

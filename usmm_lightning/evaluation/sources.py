@@ -1,36 +1,35 @@
 """Where adversarial examples come from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, override
 
 import torch
 from torch import Tensor
 
-from usmm_lightning.attacks import Attack
+from usmm_lightning.attacks.info import AttackInfo
+from usmm_lightning.attacks.runner import AnyAttack, AttackRunner, create_runner
 from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.data.image_files import load_images
-from usmm_lightning.evaluation.budgets import Budget, get_declared_budget
+from usmm_lightning.evaluation.budgets import Budget
 from usmm_lightning.evaluation.cache import ExampleCache
-from usmm_lightning.evaluation.model_entry import ModelEntry
-from usmm_lightning.models import Classifier
-from usmm_lightning.models.identity import compute_identity
-from usmm_lightning.surrogates.generation import (
-    AnyAttack,
-    create_random_source,
-    generate_examples,
-    get_attack_settings,
-    needs_partners,
-    select_attack_labels,
-)
+from usmm_lightning.evaluation.victim import describe_model
 from usmm_lightning.surrogates.label_check import LabelCheck
+from usmm_lightning.surrogates.surrogate import Surrogate
+from usmm_lightning.transforms.random_source import PerImageRandomSource, RandomSource
 from usmm_lightning.utils.hashing import compute_hash
 from usmm_lightning.utils.pixels import round_to_8_bits
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators
 
 ExampleSink = Callable[[str, str, Tensor, Tensor], None]  # attack, surrogate, indices in the loader, pixels
+
+
+def create_random_source(x: Tensor, image_ids: Tensor, seed: int) -> RandomSource:
+    """Draws that depend only on ``seed`` and each image."""
+    shared_seed = derive_seed(seed)
+    return PerImageRandomSource(x, (image_ids ^ shared_seed).tolist(), shared_seed)
 
 
 @dataclass(frozen=True)
@@ -48,35 +47,24 @@ class ExampleRequest:
         clamped = self.images.x.clamp(0, 1)
         return self.images.x if torch.equal(clamped, self.images.x) else clamped
 
-    @property
-    def overshoot(self) -> Tensor:
-        return self.images.x - self.pixels
 
+@dataclass
+class ExampleSource:
+    """Maps clean images to adversarial ones. Its fields describe it in a report."""
 
-@dataclass(frozen=True)
-class AdversarialBatch:
-    """``valid`` is False for an example that says nothing about robustness."""
-
-    x: Tensor
-    valid: Tensor
-
-
-@dataclass(frozen=True)
-class SourceInfo:
-    """A report's description of a source."""
-
-    attack: str
-    surrogate: str
+    attack_name: str
+    surrogate_name: str
     settings: dict[str, Any]
     description: dict[str, Any]
 
+    needs_partners = False
 
-class ExampleSource:
-    """Maps clean images to adversarial ones."""
+    @property
+    def info(self) -> AttackInfo:
+        return AttackInfo.from_settings(self.settings)
 
-    info: SourceInfo
-
-    def get_examples(self, request: ExampleRequest) -> AdversarialBatch:
+    def get_examples(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
+        """Return the examples, and a mask that is False for one that says nothing about robustness."""
         raise NotImplementedError
 
     def get_key(self, request: ExampleRequest) -> str | None:
@@ -92,132 +80,109 @@ class ExampleSource:
         return 0.0
 
 
-class GeneratedSource(ExampleSource):
-    """One attack on one surrogate. ``eps`` is the budget of an attack that declares none."""
-
-    def __init__(
-        self, names: tuple[str, str], attack: AnyAttack, surrogate: ModelEntry, eps: float | None, seed: int, bar: Any
-    ) -> None:
-        settings = get_attack_settings(attack)
-        self.info = SourceInfo(
-            *names, settings if eps is None else {**settings, "eps": settings.get("eps", eps)}, surrogate.describe()
-        )
-        self._attack, self._surrogate, self._seed, self._bar = attack, surrogate, seed, bar
-
-    @override
-    def check_labels(self, request: ExampleRequest) -> LabelCheck:
-        chunk_size = getattr(self._attack, "chunk_size", None)
-        return self._surrogate.check_labels(request.sample, request.class_count, chunk_size)
-
-    @override
-    def get_examples(self, request: ExampleRequest) -> AdversarialBatch:
-        images, x, attack, surrogate = request.images, request.pixels, self._attack, self._surrogate
-        random = create_random_source(x, images.get_ids(), self._seed)
-        progress = self._bar, f"{self.info.attack} on {self.info.surrogate}"
-        with seed_global_generators(derive_seed(self._seed, "attack", images.get_ids().tolist()), x.device):
-            y = select_attack_labels(attack, surrogate, images, self.check_labels(request), request.class_count)
-            x, valid = generate_examples(attack, surrogate, x, y, images.classes, request.pool, random, progress)
-        return AdversarialBatch(x, valid & (y != images.classes) if self.info.settings.get("targeted") else valid)
-
-    @override
-    def get_key(self, request: ExampleRequest) -> str | None:
-        if self._surrogate.identity is None or self._attack_identity is None:
-            return None
-        pool_hash = request.pool.content_hash if request.pool and needs_partners(self._attack) else None
-        check = self.check_labels(request)
-        batch = request.images.content_hash, request.class_count, pool_hash, check.reason, check.mismatched_classes
-        attack = self.info.attack, self.info.settings, self._attack_identity
-        return compute_hash([], batch, attack, self._surrogate.identity, self._seed)
-
-    @cached_property
-    def _attack_identity(self) -> object:
-        if not isinstance(self._attack, Attack):
-            return id(self._attack)  # An external attack's examples are reused only within the process.
-        step = self._attack.build_step(Classifier(torch.nn.Identity()))  # A user's parts are identified by their code.
-        return compute_identity((step.kernel.transform, step.kernel.loss, step.kernel.backward, step.estimator)).digest
-
-
 @dataclass
 class DirectorySource(ExampleSource):
     """Image files made by any tool. ``paths[i]`` holds the example of the image with index i."""
 
-    info: SourceInfo
     paths: list[Path]
     max_change: float = 0.0
 
     @override
-    def get_examples(self, request: ExampleRequest) -> AdversarialBatch:
-        clean = request.images.x
-        x = load_images(
-            [self.paths[index] for index in request.images.get_indices()], (clean.shape[2], clean.shape[3])
-        ).to(clean)
+    def get_examples(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
+        clean, paths = request.images.x, [self.paths[index] for index in request.images.get_indices()]
+        x = load_images(paths, (clean.shape[2], clean.shape[3])).to(clean)
         self.max_change = max(self.max_change, float((x - clean).abs().max()))
-        return AdversarialBatch(x, torch.ones(len(x), dtype=torch.bool))
+        return x, torch.ones(len(x), dtype=torch.bool)
 
 
-class SourceWrapper(ExampleSource):
-    def __init__(self, source: ExampleSource) -> None:
-        self.source, self.info = source, source.info
-        budget = get_declared_budget(self.info.settings)
-        # An external attack's norm is not known for certain.
-        budget = budget if "passes" in self.info.settings else None
-        self.norm, self.eps = budget.norm if budget else "linf", budget.eps if budget else None
+@dataclass(frozen=True)
+class Generation:
+    """How an evaluation generates examples.
+
+    Attributes:
+        eps: The budget of an attack that declares none.
+        stage: The part of ``cache`` to use.
+        as_8_bit: Whether examples are rounded to what an 8-bit image file holds.
+        sink: Receives each new batch of examples.
+    """
+
+    attacks: dict[str, AnyAttack]
+    eps: float | None
+    seed: int
+    progress_bar: Any
+    cache: ExampleCache
+    stage: str = ""
+    as_8_bit: bool = False
+    sink: ExampleSink | None = None
+
+    def create_sources(self, surrogates: dict[str, Surrogate]) -> list[ExampleSource]:
+        runners = {name: create_runner(attack, self.eps) for name, attack in self.attacks.items()}
+        return [
+            GeneratedSource(attack_name, name, runner.settings, description, runner, surrogate, self)
+            for name, surrogate in surrogates.items()
+            for description in [describe_model(surrogate.model, surrogate.fingerprints)]
+            for attack_name, runner in runners.items()
+        ]
+
+
+@dataclass
+class GeneratedSource(ExampleSource):
+    """One attack on one surrogate."""
+
+    runner: AttackRunner
+    surrogate: Surrogate
+    options: Generation
+
+    def __post_init__(self) -> None:
+        self.needs_partners, info = self.runner.needs_partners, self.info
+        self._norm, self._eps = ("linf", None) if info.kind == "external" else (info.norm, info.eps)
 
     @override
-    def check_labels(self, request: ExampleRequest) -> LabelCheck | None:
-        return self.source.check_labels(request)
-
-    @override
-    def get_rounding_error(self, request: ExampleRequest) -> float:
-        return self.source.get_rounding_error(request)
+    def check_labels(self, request: ExampleRequest) -> LabelCheck:
+        return self.surrogate.check_labels(request.sample, request.class_count, self.runner.chunk_size)
 
     @override
     def get_key(self, request: ExampleRequest) -> str | None:
-        key = self.source.get_key(request)
-        return key and compute_hash([], key, type(self).__name__)
-
-
-class CachedSource(SourceWrapper):
-    def __init__(self, source: ExampleSource, cache: ExampleCache, stage: str) -> None:
-        super().__init__(source)
-        self._cache, self._stage = cache, stage
-
-    @override
-    def get_examples(self, request: ExampleRequest) -> AdversarialBatch:
-        if (key := self.get_key(request)) is None:
-            return self.source.get_examples(request)
-
-        def compute() -> tuple[Tensor, Tensor]:
-            examples = self.source.get_examples(request)
-            return examples.x, examples.valid.cpu()
-
-        linf_eps = self.eps if self.norm == "linf" else None
-        return AdversarialBatch(*self._cache.get_or_compute((self._stage, key), request.pixels, linf_eps, compute))
-
-
-class QuantizedSource(SourceWrapper):
-    """Examples as an 8-bit image file would hold them."""
-
-    @override
-    def get_examples(self, request: ExampleRequest) -> AdversarialBatch:
-        examples = self.source.get_examples(request)
-        return replace(examples, x=round_to_8_bits(examples.x, request.pixels, self.norm, self.eps))
+        if self.surrogate.identity is None or self.runner.identity is None:
+            return None
+        pool_hash = request.pool.content_hash if request.pool and self.needs_partners else None
+        check = self.check_labels(request)
+        batch = request.images.content_hash, request.class_count, pool_hash, check.reason, check.mismatched_classes
+        attack = self.attack_name, self.settings, self.runner.identity
+        return compute_hash([], batch, attack, self.surrogate.identity, self.options.seed, self.options.as_8_bit)
 
     @override
     def get_rounding_error(self, request: ExampleRequest) -> float:
+        if not self.options.as_8_bit:
+            return 0.0
         # The budget holds around the clean image's own 8-bit version.
-        return Budget(self.norm, 0).measure(request.pixels - (request.pixels * 255).round() / 255)
-
-
-class ObservedSource(SourceWrapper):
-    """Passes each new batch of examples to ``sink``."""
-
-    def __init__(self, source: ExampleSource, sink: ExampleSink) -> None:
-        super().__init__(source)
-        self._sink = sink
+        return Budget(self._norm, 0).measure(request.pixels - (request.pixels * 255).round() / 255)
 
     @override
-    def get_examples(self, request: ExampleRequest) -> AdversarialBatch:
-        examples = self.source.get_examples(request)
-        self._sink(self.info.attack, self.info.surrogate, request.images.get_indices(), examples.x)
-        return examples
+    def get_examples(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
+        options, generate = self.options, partial(self._generate, request)
+        if (key := self.get_key(request)) is None:
+            x, valid = generate()
+        else:
+            linf_eps = self._eps if self._norm == "linf" else None
+            x, valid = options.cache.get_or_compute((options.stage, key), request.pixels, linf_eps, generate)
+        if options.as_8_bit:
+            x = round_to_8_bits(x, request.pixels, self._norm, self._eps)
+        if options.sink:
+            options.sink(self.attack_name, self.surrogate_name, request.images.get_indices(), x)
+        return x, valid
+
+    def _generate(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
+        images, pool, seed = request.images, request.pool, self.options.seed
+        with seed_global_generators(derive_seed(seed, "attack", images.get_ids().tolist()), images.x.device):
+            y = self.surrogate.select_labels(self.runner, images, self.check_labels(request), request.class_count)
+            x, valid = self.runner.generate(
+                self.surrogate.search_model,
+                request.pixels,
+                y,
+                classes=images.classes,
+                partners=pool.to_partners() if pool and self.needs_partners else None,
+                generator=create_random_source(request.pixels, images.get_ids(), seed),
+                progress=(self.options.progress_bar, f"{self.attack_name} on {self.surrogate_name}"),
+            )
+        return x, (valid & (y != images.classes) if self.info.targeted else valid).cpu()

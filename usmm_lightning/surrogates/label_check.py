@@ -26,10 +26,8 @@ class LabelCheck:
         return ()
 
 
-def check_predictions(predictions: Tensor, labels: Tensor, own_class_count: int, class_count: int | None) -> LabelCheck:
-    """Compare a surrogate's predictions on a sample with the labels. ``class_count`` is None if it is unknown."""
-    if class_count not in (None, own_class_count):
-        return LabelCheck(f"has {own_class_count} classes and the victims {class_count}")
+def check_predictions(predictions: Tensor, labels: Tensor, own_class_count: int) -> LabelCheck:
+    """Compare a surrogate's predictions on a sample with the labels."""
     if int(labels.max()) >= own_class_count:
         return LabelCheck(f"has {own_class_count} classes and the labels more")
     counts = Counts(len(labels), int((predictions == labels).sum()))

@@ -11,20 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from usmm_lightning.data.adapter import BatchAdapter, Predictor
+from usmm_lightning.attacks.runner import AttackRunner, get_min_chunk_size
+from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.data.batch_fields import BatchFields, Path, get_value
 from usmm_lightning.data.image_batch import ImageBatch
+from usmm_lightning.data.loader_set import LoaderSet
 from usmm_lightning.data.partners import SINGLE_CLASS_MESSAGE, PartnerSampler
-from usmm_lightning.evaluation.model_entry import ModelEntry
-from usmm_lightning.evaluation.registry import Entries
 from usmm_lightning.models.state import preserve_state
-from usmm_lightning.surrogates.generation import (
-    AnyAttack,
-    generate_examples,
-    get_min_chunk_size,
-    needs_partners,
-    select_attack_labels,
-)
+from usmm_lightning.surrogates.surrogate import LiveSurrogate, Surrogate
 from usmm_lightning.training.mixed_batch import MixedBatch
 from usmm_lightning.transforms.random_source import RandomSource
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators
@@ -42,30 +36,30 @@ class AdversarialBatchMixer:
     """Makes ``fraction`` of each batch adversarial, cycling through every (attack, surrogate) pair."""
 
     adapter: BatchAdapter
-    attacks: dict[str, AnyAttack]
-    resolve_surrogates: Callable[[Tensor, None, Callable[[], ImageBatch | None]], Entries]
+    attacks: dict[str, AttackRunner]
+    resolve_surrogates: Callable[[Tensor, None, Callable[[], ImageBatch | None]], dict[str, Surrogate]]
     fraction: float
     warmup_epochs: float
     warmup: str
     seed: int
-    sample_data: Callable[[Any, Path, Predictor], PartnerSampler]
+    get_loaders: Callable[[], LoaderSet]
     partners: PartnerSampler | None
-    on_use: Callable[[str, ModelEntry, int], None]  # a surrogate's name, its entry and the number of rows
+    on_use: Callable[[str, Surrogate, int], None]  # a surrogate's name, the surrogate and the number of rows
     progress_bar: Any
-    surrogates: Entries = field(default_factory=dict)
+    surrogates: dict[str, Surrogate] = field(default_factory=dict)
     _pools: dict[Path, PartnerSampler] = field(default_factory=dict)
     _samples: dict[Path, ImageBatch] = field(default_factory=dict)
     _valid_counts: dict[str, Any] = field(default_factory=dict)
 
     def mix(self, batch: Any, position: TrainingPosition, device: torch.device) -> tuple[Any, MixedBatch]:
-        """Return the new batch, and the views of its first set of images."""
+        """Return the new batch, and the two versions of its first set of images."""
         rank, epoch, index, batch_count = position
         counter = epoch * (int(batch_count) if batch_count < math.inf else 1) + index
         elapsed = epoch + ((index + 1) / batch_count if batch_count < math.inf else 1)
         ramp = min(1.0, elapsed / self.warmup_epochs) if self.warmup_epochs else 1.0
         # The seed has no other inputs, so a resumed run draws what an uninterrupted one does.
         seed = derive_seed(self.seed, rank, epoch, index)
-        views = []
+        mixed_batches = []
         with seed_global_generators(seed, device):
             for fields in self.adapter.reader.find_fields(batch):
                 if not self.surrogates:
@@ -77,8 +71,8 @@ class AdversarialBatchMixer:
                 batch, rows = self._attack(batch, fields, names, ramp, derive_seed(seed, fields.path))
                 mask = torch.zeros(len(fields.images), dtype=torch.bool, device=fields.images.device)
                 mask.index_fill_(0, rows.to(mask.device), True)
-                views.append(MixedBatch(fields.images, get_value(batch, fields.path), fields.labels, mask))
-        return batch, views[0]
+                mixed_batches.append(MixedBatch(fields.images, get_value(batch, fields.path), fields.labels, mask))
+        return batch, mixed_batches[0]
 
     def _attack(
         self, batch: Any, fields: BatchFields, names: tuple[str, str], ramp: float, seed: int
@@ -92,23 +86,28 @@ class AdversarialBatchMixer:
         count = round(expected) if expected >= 1 else int(torch.rand((), generator=generator) < expected)
         if not count:
             return batch, usable[:0]
-        if surrogate.live:
+        if isinstance(surrogate, LiveSurrogate):
             surrogate.refresh()
         selected = torch.randperm(len(usable), generator=generator)[:count]
         # A blocking copy of the indices would wait for the device to finish its queued work.
         rows, selected = (index.to(fields.images.device, non_blocking=True) for index in (usable[selected], selected))
-        with preserve_state(surrogate.model) if surrogate.live else nullcontext():
-            whole = self.adapter.read(fields, usable, self._predict)
-            pool = self._get_partners(batch, fields, whole) if needs_partners(attack) else None
-            if needs_partners(attack) and pool is None:
+        with preserve_state(surrogate.model) if surrogate.is_live else nullcontext():
+            usable_images = self.adapter.read(fields, usable, self._predict)
+            pool = self._get_partners(batch, fields, usable_images) if attack.needs_partners else None
+            if attack.needs_partners and pool is None:
                 return batch, usable[:0]
-            images, sample = whole[selected], None if surrogate.live else self._get_sample(batch, fields)
+            images, sample = usable_images[selected], None if surrogate.is_live else self._get_sample(batch, fields)
             check = surrogate.check_labels(sample, None, get_min_chunk_size(self.attacks))
             x = images.x.clamp(0, 1)
-            y = select_attack_labels(attack, surrogate, images, check, None)
-            random = RandomSource(x, torch.Generator(x.device).manual_seed(seed))
-            progress = self.progress_bar, " on ".join(names)
-            adversarial, valid = generate_examples(attack, surrogate, x, y, images.classes, pool, random, progress)
+            adversarial, valid = attack.generate(
+                surrogate.search_model,
+                x,
+                surrogate.select_labels(attack, images, check, None),
+                classes=images.classes,
+                partners=pool.to_partners() if pool else None,
+                generator=RandomSource(x, torch.Generator(x.device).manual_seed(seed)),
+                progress=(self.progress_bar, " on ".join(names)),
+            )
         self._valid_counts[names[1]] = self._valid_counts.get(names[1], 0) + valid.sum()
         self.on_use(names[1], surrogate, count)
         delta = (adversarial - x) * (ramp if self.warmup == "eps" else 1)
@@ -120,30 +119,30 @@ class AdversarialBatchMixer:
     def _get_sample(self, batch: Any, fields: BatchFields) -> ImageBatch | None:
         """Labelled images to check surrogates on: a sample of the data set, or else its first batch."""
         if fields.labels is not None and fields.path not in self._samples:
-            sampler = self.sample_data(batch, fields.path, self._predict)
-            whole = self.adapter.read(fields, self.adapter.find_usable_rows(fields), self._predict)
-            if len(whole):
-                self._samples[fields.path] = whole if sampler.empty else sampler.get_pool(whole.x)
+            sampler = self.get_loaders().sample_data(batch, fields.path, self._predict)
+            usable_images = self.adapter.read(fields, self.adapter.find_usable_rows(fields), self._predict)
+            if len(usable_images):
+                self._samples[fields.path] = usable_images if sampler.empty else sampler.get_pool(usable_images.x)
         return self._samples.get(fields.path)
 
-    def _get_partners(self, batch: Any, fields: BatchFields, whole: ImageBatch) -> ImageBatch | None:
+    def _get_partners(self, batch: Any, fields: BatchFields, usable_images: ImageBatch) -> ImageBatch | None:
         """The user's pool; otherwise the batch itself if it has two classes, or else a sampled pool."""
         if self.partners:
-            return self.partners.get_pool(whole.x)
+            return self.partners.get_pool(usable_images.x)
         pool = self._pools.setdefault(fields.path, PartnerSampler())
-        if (whole.classes != whole.classes[0]).any():
+        if (usable_images.classes != usable_images.classes[0]).any():
             if not pool.ready:  # for a later batch of one class, such as a short last one
-                pool.add(whole)
-            return whole
+                pool.add(usable_images)
+            return usable_images
         if pool.empty:
-            pool = self._pools[fields.path] = self.sample_data(batch, fields.path, self._predict)
+            pool = self._pools[fields.path] = self.get_loaders().sample_data(batch, fields.path, self._predict)
         if not pool.complete:
-            pool.add(whole)
+            pool.add(usable_images)
         if not pool.ready:
             warnings.warn(
                 "A batch was left clean: the data has not yet shown a second class to mix with.", stacklevel=2
             )
-        return pool.get_pool(whole.x) if pool.ready else None
+        return pool.get_pool(usable_images.x) if pool.ready else None
 
     def end_epoch(self) -> None:
         pools, self._pools, counts, self._valid_counts = self._pools, {}, self._valid_counts, {}

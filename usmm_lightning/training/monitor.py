@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from usmm_lightning.data.adapter import BatchAdapter
-from usmm_lightning.evaluation.model_entry import ModelEntry
+from usmm_lightning.models import Classifier
 from usmm_lightning.models.state import eval_mode, preserve_state
 from usmm_lightning.training.mixed_batch import MixedBatch
 from usmm_lightning.utils.labels import IGNORE_INDEX, to_classes
@@ -60,7 +60,7 @@ class TrainingMonitor:
     """``live`` is None if the module cannot be called outside its own step."""
 
     adapter: BatchAdapter
-    live: ModelEntry | None
+    live: Classifier | None
     timer: StepTimer
     _row_counts: Counter[str] = field(default_factory=Counter)
     _accuracies: dict[str, float] = field(default_factory=dict)
@@ -80,7 +80,7 @@ class TrainingMonitor:
         """Score the batch by one more forward pass, in eval mode, that leaves no trace in the module."""
         if self.live is None or batch.labels is None:
             return
-        model, x = self.live.model, self.adapter.read_pixels(batch.adversarial)
+        model, x = self.live, self.adapter.read_pixels(batch.adversarial)
         try:
             with torch.no_grad(), seed_global_generators(0, x.device), preserve_state(model), eval_mode(model):
                 predictions: Tensor = model(x).argmax(1)

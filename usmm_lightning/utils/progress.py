@@ -26,5 +26,7 @@ def track_progress(bar: Any, label: str, passes: int) -> Iterator[Callable[[int]
         finally:
             rich.remove_task(task)
     else:
-        with tqdm(desc=label, total=passes, unit="pass", leave=False, delay=DELAY_SECONDS, file=sys.stdout) as own:
-            yield own.update
+        with tqdm(
+            desc=label, total=passes, unit="pass", leave=False, delay=DELAY_SECONDS, file=sys.stdout
+        ) as progress_bar:
+            yield progress_bar.update

@@ -1,31 +1,19 @@
 """Naming the models that a user gave, and loading each once."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from usmm_lightning.evaluation.model_entry import LIVE, ModelEntry
-from usmm_lightning.models.classifier import Classifier
-from usmm_lightning.models.ensemble import Ensemble
+from usmm_lightning.models import Classifier, Ensemble
+from usmm_lightning.surrogates.surrogate import Surrogate
+from usmm_lightning.utils.names import deduplicate_names
 
-AUTO = "auto"
+AUTO, LIVE = "auto", "live"
 
 Model = str | nn.Module
 Models = Sequence[Model] | Mapping[str, Model] | Model
-Entries = dict[str, ModelEntry]
-
-
-def deduplicate_names[T](items: Iterable[tuple[str, T]]) -> dict[str, T]:
-    named: dict[str, T] = {}
-    for name, item in items:
-        unique, number = name, 1
-        while unique in named:
-            number += 1
-            unique = f"{name}_{number}"
-        named[unique] = item
-    return named
 
 
 def list_models(models: Models | None) -> list[tuple[str | None, Model]]:
@@ -41,22 +29,31 @@ class ModelRegistry:
 
     def __init__(self, mean: Tensor | None, std: Tensor | None) -> None:
         self._mean, self._std = mean, std
-        self._entries: dict[Model, ModelEntry] = {}
+        self._classifiers: dict[Model, Classifier] = {}
         self._names: dict[Model, str] = {}
+        self._surrogates: dict[Classifier, Surrogate] = {}
 
-    def resolve(self, models: list[tuple[str | None, Model]], module: nn.Module, live: ModelEntry) -> Entries:
-        entries = []
+    def load(self, models: list[tuple[str | None, Model]], live: Classifier | None) -> dict[str, Classifier]:
+        """``live`` runs the LightningModule, if there is one."""
+        named = []
         for name, model in models:
-            entry = live if model is module or model == LIVE else self._get_entry(model)
-            entries.append((name or (LIVE if entry.live else self._get_default_name(model)), entry))
-        if any(name == LIVE and not entry.live for name, entry in entries):
-            raise ValueError(f"The name {LIVE!r} stands for the LightningModule. Give that model another name.")
-        return deduplicate_names(entries)
+            if live is not None and (model == LIVE or model is live.module.owner):
+                named.append((name or LIVE, live))
+            elif LIVE in (name, model):
+                raise ValueError(f"The name {LIVE!r} stands for a Trainer's LightningModule. Use another name.")
+            else:
+                classifier = self._get_classifier(model)
+                named.append((name or self._get_default_name(model), classifier))
+        return deduplicate_names(named)
 
-    def check_preprocessing(self, entry: ModelEntry, x: Tensor) -> None:
+    def freeze(self, model: Classifier) -> Surrogate:
+        """Return a copy of ``model`` as it is now. An earlier run's copy is reused if it is still equal."""
+        self._surrogates[model] = self._surrogates.get(model, Surrogate(model)).freeze()
+        return self._surrogates[model]
+
+    def check_preprocessing(self, classifier: Classifier, x: Tensor) -> None:
         """A bare timm module may expect the loader's batches or timm's preprocessing, so the two must agree."""
-        classifier = entry.model
-        if self._entries.get(classifier.module) is not entry or classifier.size is None:
+        if self._classifiers.get(classifier.module) is not classifier or classifier.size is None:
             return
         pairs: Any = ((self._mean, 0.0, classifier.mean), (self._std, 1.0, classifier.std))
         if classifier.size != x.shape[2:] or not all(
@@ -69,16 +66,15 @@ class ModelRegistry:
                 "loader's mean and std. For timm's preprocessing, pass its name or Classifier.wrap(model)."
             )
 
-    def _get_entry(self, model: Model) -> ModelEntry:
-        if model not in self._entries:
+    def _get_classifier(self, model: Model) -> Classifier:
+        if model not in self._classifiers:
             if isinstance(model, Ensemble):
-                classifier: Classifier = model.with_default_preprocessing(self._mean, self._std)
+                self._classifiers[model] = model.with_default_preprocessing(self._mean, self._std)
             else:
-                classifier = Classifier.wrap(model, self._mean, self._std)
-            self._entries[model] = ModelEntry(classifier)
-        return self._entries[model]
+                self._classifiers[model] = Classifier.wrap(model, self._mean, self._std)
+        return self._classifiers[model]
 
     def _get_default_name(self, model: Model) -> str:
         """Unique across roles, so that two networks of one class are never mistaken for each other."""
-        names = ((name, None) for name in (*self._names.values(), self._entries[model].model.name))
+        names = ((name, None) for name in (*self._names.values(), self._classifiers[model].name))
         return self._names.setdefault(model, list(deduplicate_names(names))[-1])

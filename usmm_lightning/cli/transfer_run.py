@@ -8,14 +8,17 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.spawn import ProcessRaisedException
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from usmm_lightning.attacks import Attack, make_attack
 from usmm_lightning.callback.transfer import transfer_report
 from usmm_lightning.cli import inputs, output
 from usmm_lightning.cli.arguments import AUTO
 from usmm_lightning.cli.models import count_classes, get_class_names, load_models
+from usmm_lightning.data.adapter import BatchAdapter
+from usmm_lightning.data.batch_fields import BatchReader
 from usmm_lightning.data.dataset import ImageFiles
+from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.data.image_files import MAX_ATTACKED_SIDE, apply_resize, open_image
 from usmm_lightning.data.listing import Listing, Record
 from usmm_lightning.data.partners import MAX_POOL_IMAGES
@@ -26,7 +29,8 @@ from usmm_lightning.loading.loaded_network import ResizeRecipe, Size
 from usmm_lightning.metrics.gradcam import add_grad_cam
 from usmm_lightning.models import Classifier, Ensemble
 from usmm_lightning.reporting import TransferReport
-from usmm_lightning.surrogates import fit_pretrained_surrogate, fit_surrogates
+from usmm_lightning.surrogates.resolution import FittingContext, resolve_surrogates
+from usmm_lightning.surrogates.surrogate import Surrogate
 from usmm_lightning.transforms.partners import Partners
 from usmm_lightning.utils.hashing import compute_hash
 
@@ -40,7 +44,7 @@ def _build_attacks(arguments: Namespace) -> dict[str, Attack]:
     for name in arguments.attacks:
         for eps in arguments.eps:
             attack = make_attack(name, eps=eps, **options)
-            attacks[type(attack).__name__.lower() + f"@{eps}" * (len(arguments.eps) > 1)] = attack
+            attacks[type(attack).__name__.lower() + (f"@{eps}" if len(arguments.eps) > 1 else "")] = attack
     return attacks
 
 
@@ -72,7 +76,7 @@ def _sample_records(records: list[Record], count: int | None, seed: int) -> list
 
 
 @dataclass
-class Job:
+class TransferRun:
     """A checked run. With ``is_craft``, several surrogates are one ensemble and images keep their own size."""
 
     arguments: Namespace
@@ -88,7 +92,7 @@ class Job:
     data_hash: str
 
     @staticmethod
-    def prepare(arguments: Namespace, is_craft: bool = False) -> "Job":
+    def prepare(arguments: Namespace, is_craft: bool = False) -> "TransferRun":
         attacks = _build_attacks(arguments)
         _check_arguments(arguments)
         probe_size = (arguments.size,) * 2 if arguments.size else inputs.get_probe_size(arguments.data)
@@ -118,7 +122,7 @@ class Job:
         named_surrogates, named_victims = (
             {model.classifier.name: model.classifier for model in group} for group in (surrogates, victims)
         )
-        return Job(
+        return TransferRun(
             arguments,
             is_craft,
             attacks,
@@ -181,16 +185,26 @@ class Job:
 
     def _build_craft_surrogate(self, loader: DataLoader[Any] | None) -> Classifier:
         """One example is saved per image, so the surrogates are fitted here and attacked as one ensemble."""
-        members, size = list(self.surrogates.values()), self._uniform_resize.size
+        members = list(self.surrogates.values())
         if loader is not None:
-            class_count = count_classes(next(iter(self.victims.values())), size)
-            device = None if self.arguments.accelerator == "auto" else self.arguments.accelerator
-            options = {"class_count": class_count, "seed": self.arguments.seed, "device": device}
-            for index, member in enumerate(members):
-                if member.fit_to_classes and count_classes(member, size) != class_count:
-                    members[index] = fit_pretrained_surrogate(member, loader, **options)
-            if AUTO in self.arguments.surrogates:
-                members.append(fit_surrogates(loader, **options)["auto_ensemble"])
+            arguments, size = self.arguments, self._uniform_resize.size
+            options = {
+                "seed": arguments.seed,
+                "device": None if arguments.accelerator == "auto" else arguments.accelerator,
+            }
+            context = FittingContext(loader, lambda: (loader, False), BatchAdapter(BatchReader(), None, None), options)
+            sample = ImageBatch(*default_collate([loader.dataset[0]]), True)
+            resolved = resolve_surrogates(
+                {name: Surrogate(model) for name, model in self.surrogates.items()},
+                "evaluation" if AUTO in arguments.surrogates else None,
+                sample.x,
+                count_classes(next(iter(self.victims.values())), size),
+                lambda: sample,
+                context,
+            )
+            # The pool's first surrogate is its ensemble.
+            members = [surrogate.model for surrogate in resolved.values()][: len(members) + 1]
+            self.listing.notes.extend(context.notes)
         return Ensemble(members) if len(members) > 1 else members[0]
 
     def run(self, on_examples: ExampleSink | None = None) -> TransferReport:
@@ -225,6 +239,6 @@ class Job:
         if len(self.records) < total_count:
             notes.append(f"{len(self.records)} of {total_count} images, stratified over the classes.")
         if (resize := self.resize) and (resize.mode != "fit" or set(self.file_sizes) != {resize.size}):
-            crop = f", with crop_pct {resize.crop_fraction:.3g}" * (resize.mode != "fit")
+            crop = "" if resize.mode == "fit" else f", with crop_pct {resize.crop_fraction:.3g}"
             notes.append(f"Images were resized to {resize.size[1]} x {resize.size[0]}{crop}.")
         return notes

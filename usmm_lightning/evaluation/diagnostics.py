@@ -1,0 +1,42 @@
+"""What an evaluation finds out besides predictions."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from usmm_lightning.models.properties import ModelProperties
+from usmm_lightning.surrogates.label_check import LabelCheck
+
+
+@dataclass
+class EvaluationDiagnostics:
+    labelled: bool = True
+    notes: list[str] = field(default_factory=list)
+    properties: dict[str, ModelProperties] = field(default_factory=dict)  # by victim
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)  # by (victim, quantity of the controls)
+    max_changes: dict[str, float] = field(default_factory=dict)  # by attack, for those without a declared budget
+    label_checks: dict[str, LabelCheck] = field(default_factory=dict)  # by surrogate
+
+    @property
+    def class_count(self) -> int:
+        """The first victim's; 0 if no image was scored."""
+        return next((properties.class_count for properties in self.properties.values()), 0)
+
+    def add_notes(self, *notes: str) -> None:
+        self.notes = list(dict.fromkeys([*self.notes, *notes]))
+
+    def add_change(self, attack: str, change: float) -> None:
+        self.max_changes[attack] = max(self.max_changes.get(attack, 0.0), change)
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        merged = cls(all(part.labelled for part in parts))
+        for part in parts:
+            merged.add_notes(*part.notes)
+            merged.counts.update(part.counts)
+            merged.properties = part.properties | merged.properties
+            merged.label_checks = part.label_checks | merged.label_checks
+            for attack, change in part.max_changes.items():
+                merged.add_change(attack, change)
+        return merged

@@ -1,0 +1,84 @@
+"""The one rule that selects surrogates: which are used as given, and which are fitted."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from usmm_lightning.data.adapter import BatchAdapter
+from usmm_lightning.data.image_batch import ImageBatch
+from usmm_lightning.surrogates.pool import fit_pretrained_surrogate, fit_surrogates
+from usmm_lightning.surrogates.surrogate import Surrogate
+from usmm_lightning.utils.names import deduplicate_names
+
+Role = Literal["evaluation", "training"]
+
+
+@dataclass
+class FittingContext:
+    """What surrogates are fitted on.
+
+    Attributes:
+        get_default_loader: Returns the loader to use without ``surrogate_data``, and whether it is the evaluation's.
+        options: Keyword arguments of ``fit_surrogates``.
+    """
+
+    surrogate_data: Iterable[Any] | None
+    get_default_loader: Callable[[], tuple[Iterable[Any], bool]]
+    adapter: BatchAdapter
+    options: dict[str, Any]
+    notes: list[str] = field(default_factory=list)
+
+    def get_arguments(self) -> dict[str, Any]:
+        """The loader and the keyword arguments of one fit."""
+        loader, reader = self.surrogate_data, self.adapter.reader
+        if loader is None:
+            loader, is_evaluation_data = self.get_default_loader()
+            if isinstance(loader, Iterator):
+                raise ValueError("The loader is an iterator, which fitting would exhaust. Pass surrogate_data=.")
+            if is_evaluation_data:
+                self.notes.append("Surrogates were fitted on the evaluation data; surrogate_data= can give them more.")
+        batches = {"loader": loader, "mean": self.adapter.mean, "std": self.adapter.std}
+        return batches | {"image_key": reader.image_key, "label_key": reader.label_key} | self.options
+
+
+def _has_other_classes(surrogate: Surrogate, x: Tensor, sample: ImageBatch, class_count: int | None) -> bool:
+    if class_count is None:
+        return bool(surrogate.check_labels(sample, None, None).reason)
+    return surrogate.get_class_count(x) != class_count
+
+
+def _fit_published(name: str, surrogate: Surrogate, class_count: int | None, context: FittingContext) -> Surrogate:
+    try:
+        fitted = fit_pretrained_surrogate(surrogate.model, class_count=class_count, **context.get_arguments())
+    except ValueError as error:  # Its own predictions can still be attacked, and a check then fails.
+        context.notes.append(f"{name} could not be fitted to the classes: {error}")
+        return surrogate
+    context.notes.append(f"{name} was fitted to the classes of the data.")
+    return Surrogate(fitted)
+
+
+def resolve_surrogates(
+    given: dict[str, Surrogate],
+    pool_role: Role | None,
+    x: Tensor | None,
+    class_count: int | None,
+    get_sample: Callable[[], ImageBatch | None],
+    context: FittingContext,
+) -> dict[str, Surrogate]:
+    """Return ``given``, with published models fitted to the classes if theirs differ, and the pool of ``pool_role``.
+
+    ``x`` is a batch of the images, which a rank may lack. ``class_count`` is the victims'; if it is unknown, published
+    models are compared with a labelled sample.
+    """
+    surrogates = []
+    for name, surrogate in given.items():
+        sample = get_sample() if x is not None and surrogate.model.fit_to_classes else None
+        if x is not None and sample and sample.labelled and _has_other_classes(surrogate, x, sample, class_count):
+            surrogate = _fit_published(name, surrogate, class_count, context)
+        surrogates.append((name, surrogate))
+    if pool_role:
+        pool = fit_surrogates(role=pool_role, class_count=class_count, **context.get_arguments())
+        surrogates += [(name, Surrogate(model)) for name, model in pool.items()]
+    return deduplicate_names(surrogates)

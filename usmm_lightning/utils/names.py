@@ -1,0 +1,15 @@
+"""Unique names."""
+
+from collections.abc import Iterable
+
+
+def deduplicate_names[T](items: Iterable[tuple[str, T]]) -> dict[str, T]:
+    """Return the items by name. A repeated name gets the suffix ``_2``, ``_3`` and so on."""
+    named: dict[str, T] = {}
+    for name, item in items:
+        unique_name, number = name, 1
+        while unique_name in named:
+            number += 1
+            unique_name = f"{name}_{number}"
+        named[unique_name] = item
+    return named
