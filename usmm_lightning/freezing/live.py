@@ -103,7 +103,7 @@ class LiveNetwork(OptimizedNetwork):
         self._links[variant.network] = _Link(self._clones, modules, variant.layers)
 
     @torch.no_grad()
-    def refresh(self) -> None:
+    def refresh(self, verify: bool = False) -> None:
         """Read the source's current weights. A change of structure discards the copies."""
         structure = [_describe_structure(module) for module in self.source.modules()]
         if structure != self._structure:
