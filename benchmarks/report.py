@@ -3,32 +3,33 @@
 import tempfile
 import time
 import tracemalloc
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
 import torch
-from torch import nn
 
-from usmm_lightning import Classifier, TransferReport, compare_reports
-from usmm_lightning.evaluation.evaluator import Evaluator
+from usmm_lightning import TransferReport, compare_reports
+from usmm_lightning.evaluation.headline import Headline
 from usmm_lightning.evaluation.predictions import PredictionTable
-from usmm_lightning.evaluation.sources import ExampleSource
-from usmm_lightning.evaluation.victim import Victim
-from usmm_lightning.reporting.builder import build_report
+from usmm_lightning.reporting.results import Cell
 
 VICTIM_COUNT, CLASS_COUNT = 5, 1000
 
 
 def create_report(image_count: int, cell_count: int) -> TransferReport:
-    sources = [
-        ExampleSource(f"attack{i}", "surrogate", {"method": str(i), "eps": 0.03}, {})
-        for i in range(cell_count // VICTIM_COUNT)
-    ]
-    victims = {f"victim{i}": Victim(Classifier(nn.Linear(1, 1))) for i in range(VICTIM_COUNT)}
-    shapes = (), (), (VICTIM_COUNT,), (len(sources), VICTIM_COUNT)
+    attacks = {f"attack{i}": {"method": str(i), "eps": 0.03} for i in range(cell_count // VICTIM_COUNT)}
+    shapes = (), (), (VICTIM_COUNT,), (len(attacks), VICTIM_COUNT)
     columns = (torch.randint(CLASS_COUNT, (*shape, image_count)) for shape in shapes)
     table = PredictionTable(torch.randint(2**60, (image_count,)), torch.arange(image_count), *columns)
-    return build_report(Evaluator(sources, victims), table)
+    report, sources = TransferReport([], attacks=attacks, predictions=table), list(range(len(attacks)))
+    for (source, attack), victim in product(enumerate(attacks), range(VICTIM_COUNT)):
+        counts = table.select_cell(source, victim).count()
+        report.cells.append(Cell(attack, "surrogate", f"victim{victim}", False, False, counts))
+    for victim, name in enumerate(report.victims):
+        counts = table.select_worst_case(sources, victim, list(attacks.values())).count()
+        report.headlines.append(Headline(name, "transfer", "linf", 0.03, counts, sources))
+    return report
 
 
 def measure(image_count: int, cell_count: int, directory: Path) -> dict[str, float]:

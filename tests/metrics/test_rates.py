@@ -1,11 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from scipy import stats
 from torchmetrics import MetricCollection
 
-from usmm_lightning import CleanAccuracy, FlipRate, RobustAccuracy, SuccessRate
-from usmm_lightning.metrics.counts import compute_wilson_interval
+from usmm_lightning import CleanAccuracy, Counts, FlipRate, RobustAccuracy, SuccessRate
 
 LABELS = torch.zeros(10, dtype=torch.long)
 CLEAN = torch.tensor([0] * 8 + [1] * 2)
@@ -37,8 +35,9 @@ def test_survives_a_reset_in_inference_mode():
     assert metric.compute() == pytest.approx(0.6)
 
 
-@pytest.mark.parametrize(("hits", "n"), [(0, 5), (3, 10), (50, 50), (731, 1000)])
-def test_intervals_equal_scipy(hits, n):
-    assert compute_wilson_interval(hits, n) == pytest.approx(
-        tuple(stats.binomtest(hits, n).proportion_ci(method="wilson"))
-    )
+@pytest.mark.parametrize(("successes", "n"), [(0, 5), (3, 10), (50, 50), (731, 1000)])
+def test_interval_bounds_solve_the_score_equation(successes, n):
+    low, high = Counts(n, robust_correct=successes).interval("robust_acc")
+    assert low < high
+    for bound in (low, high):
+        assert n * (successes / n - bound) ** 2 == pytest.approx(1.959964**2 * bound * (1 - bound))

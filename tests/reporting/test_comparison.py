@@ -1,5 +1,7 @@
 """Per-image results, and the paired comparison built on them."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -51,9 +53,10 @@ def test_comparison_agrees_with_scipy():
     assert (row.low, row.high) == pytest.approx(stats.ttest_rel(after * 1, before * 1).confidence_interval(), abs=0.005)
 
 
-@pytest.mark.parametrize(("lost", "gained"), [(0, 1), (0, 9), (7, 7), (12, 30), (9000, 9300)])
-def test_mcnemar_equals_the_binomial_test(lost, gained):
-    assert compute_mcnemar_p_value(lost, gained) == pytest.approx(stats.binomtest(lost, lost + gained).pvalue)
+@pytest.mark.parametrize(("lost", "gained"), [(0, 0), (0, 1), (0, 9), (7, 7), (30, 12)])
+def test_mcnemar_doubles_the_smaller_binomial_tail(lost, gained):
+    tail = sum(math.comb(lost + gained, k) for k in range(min(lost, gained) + 1)) / 2 ** (lost + gained)
+    assert compute_mcnemar_p_value(lost, gained) == pytest.approx(min(1, 2 * tail))
 
 
 def test_paired_interval_covers_the_true_difference():

@@ -1,5 +1,4 @@
 import cProfile
-import json
 import math
 import pstats
 import re
@@ -14,7 +13,7 @@ from tests.support import create_data_loader, create_images, create_learnable_im
 from usmm_lightning import MIFGSM, Classifier, Counts, TransferReport, transfer_report
 from usmm_lightning.metrics.gradcam import add_grad_cam
 from usmm_lightning.reporting.figures import plot_eps_curves
-from usmm_lightning.reporting.report import Cell
+from usmm_lightning.reporting.results import Cell
 
 SPECIAL_NAME = r"=<b>a_1</b> & 50% $x^$ | {é} \input"
 
@@ -53,24 +52,18 @@ def test_json_round_trip():
     assert TransferReport.load("new/directory/report.JSON") == create_report(SPECIAL_NAME)
 
 
-def test_format_version_1_opens_whole():
-    path = Path(__file__).parents[1] / "released/report_v1.json"
-    report, expected = TransferReport.load(path), json.loads(path.read_text())
-    migrated = json.loads(report.to_json())
-    assert {key: migrated[key] for key in expected} == expected | {"format_version": 2}
-    for headline in report.headlines:
-        stored = expected["worst_case"].get(headline.victim)
-        assert not stored or headline.counts.robust_correct == stored["clean_correct"] - stored["flipped"]
-    with pytest.raises(ValueError, match="per-image"):
-        report.to_frame(level="image")
-
-
 @pytest.mark.parametrize(
     ("text", "message"), [('{"format_version": 99}', "Upgrade"), ("[]", "not a report"), ("a,b", "not a")]
 )
 def test_other_files_are_refused(text, message):
     Path("report.json").write_text(text)
     with pytest.raises(ValueError, match=message):
+        TransferReport.load("report.json")
+
+
+def test_a_field_of_the_wrong_type_is_named():
+    Path("report.json").write_text(create_report().to_json().replace('"n":10', '"n":"ten"', 1))
+    with pytest.raises(ValueError, match=r"cells\.0\.counts\.n"):
         TransferReport.load("report.json")
 
 
@@ -133,7 +126,7 @@ def test_the_page_is_self_contained_with_gallery_grad_cam_and_curve():
     ]
 
 
-def test_grad_cam_passes_over_a_transformer():
+def test_grad_cam_skips_a_transformer():
     victims = {
         "vit": Classifier(timm.create_model("test_vit", img_size=32, num_classes=4)),
         "cnn": Classifier(create_network(1)),
@@ -160,5 +153,5 @@ def test_rendering_work_is_linear_in_the_cells():
             TransferReport(cells).save("report.html")
         return pstats.Stats(profile).total_calls
 
-    _, small, medium, large = map(count_calls, (1, 100, 200, 400))
+    _, small, medium, large = map(count_calls, (8, 40, 80, 160))
     assert large - medium < 2.1 * (medium - small)

@@ -1,4 +1,4 @@
-"""``usmm demo``: the callback in a Trainer, on photographs that scikit-image ships."""
+"""``usmm demo``: a transfer audit of two pretrained models, on photographs that scikit-image ships."""
 
 from argparse import Namespace
 

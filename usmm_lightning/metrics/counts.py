@@ -2,23 +2,41 @@
 
 import math
 from dataclasses import astuple, dataclass
+from functools import lru_cache
+
+from scipy import stats
 
 RATES = ("clean_acc", "robust_acc", "success_rate", "flip_rate")
-Z_95 = 1.959963984540054
 
 
+@lru_cache(maxsize=4096)  # A call takes a millisecond, and every format shows the same intervals.
 def compute_wilson_interval(successes: int, n: int) -> tuple[float, float]:
     """The 95% Wilson score interval of a proportion."""
     if not n:
         return math.nan, math.nan
-    centre, half_width = successes + Z_95**2 / 2, Z_95 * math.sqrt(successes * (n - successes) / n + Z_95**2 / 4)
-    low, high = ((centre + side * half_width) / (n + Z_95**2) for side in (-1, 1))
-    return low if successes else 0.0, high if successes < n else 1.0
+    low, high = stats.binomtest(successes, n).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 @dataclass(frozen=True)
 class Counts:
-    """Of ``n`` images, how many were right when clean, right under attack, flipped, and sent to their target."""
+    """The integer counts that every rate is a ratio of. Adding two pools their images.
+
+    Args:
+        n: The number of images.
+        clean_correct: The images that were classified correctly when clean.
+        robust_correct: The images that were classified correctly under attack.
+        flipped: The images that were correct when clean and wrong under attack.
+        on_target: The images that a targeted attack sent to their target class.
+
+    Example:
+        >>> from usmm_lightning import Counts
+        >>> counts = Counts(n=10, clean_correct=8, robust_correct=4, flipped=4)
+        >>> counts.rate("flip_rate")
+        0.5
+        >>> [round(bound, 2) for bound in counts.interval("robust_acc")]
+        [0.17, 0.69]
+    """
 
     n: int = 0
     clean_correct: int = 0
@@ -39,10 +57,29 @@ class Counts:
         }[rate]
 
     def rate(self, name: str) -> float:
+        """Compute a rate.
+
+        Args:
+            name: ``"clean_acc"``, ``"robust_acc"``, ``"success_rate"``, ``"flip_rate"`` or ``"target_rate"``.
+
+        Returns:
+            The rate, or NaN if its denominator is 0.
+
+        Raises:
+            KeyError: If ``name`` is unknown.
+        """
         successes, n = self.get_fraction(name)
         return successes / n if n else math.nan
 
     def interval(self, name: str) -> tuple[float, float]:
+        """Compute a rate's 95% Wilson score interval.
+
+        Args:
+            name: As for ``rate``.
+
+        Returns:
+            The lower and the upper bound, or two NaNs if the denominator is 0.
+        """
         return compute_wilson_interval(*self.get_fraction(name))
 
     def is_at_chance(self, class_count: int) -> bool:

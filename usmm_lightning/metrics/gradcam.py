@@ -45,7 +45,11 @@ def _find_last_feature_layer(model: Classifier, x: Tensor) -> nn.Module | None:
 def add_grad_cam(report: Report, victims: Mapping[str, Classifier]) -> None:
     """Give the report's examples heat maps of the clean prediction's evidence, on a convolutional victim.
 
-    A victim that is not white-box is preferred.
+    A victim that is not white-box is preferred. Without a convolutional victim, the examples stay as they are.
+
+    Args:
+        report: A ``TransferReport``, whose examples are changed in place.
+        victims: The report's victims, by name.
     """
     white_box = {(cell.surrogate, cell.victim) for cell in report.cells if cell.white_box}
     for example in report.examples:

@@ -2,15 +2,15 @@
 
 import math
 
-from usmm_lightning.metrics.counts import Z_95
+from scipy import stats
+
+Z_95 = 1.959963984540054
 
 
 def compute_mcnemar_p_value(first_only: int, second_only: int) -> float:
     """The exact two-sided McNemar test."""
     n = first_only + second_only
-    log_factor = math.lgamma(n + 1) - n * math.log(2)
-    terms = (log_factor - math.lgamma(k + 1) - math.lgamma(n - k + 1) for k in range(min(first_only, second_only) + 1))
-    return min(1.0, 2 * math.fsum(map(math.exp, terms)))
+    return float(stats.binomtest(first_only, n).pvalue) if n else 1.0
 
 
 def compute_paired_interval(first_only: int, second_only: int, n: int) -> tuple[float, float]:

@@ -35,14 +35,12 @@ def classify_outcomes(clean: Tensor, adversarial: Tensor, labels: Tensor, target
     return outcomes & (labels != IGNORE_INDEX)
 
 
-class TransferCounts(Metric):
-    """Sums the ``Counts`` that every rate is made of; ``compute`` returns them as a vector.
-
-    All the rates share its ``update``, so they work together in a ``MetricCollection``.
-    """
+class _Rate(Metric):
+    """One ratio of summed ``Counts``. The rates share ``update``, so they work together in a ``MetricCollection``."""
 
     is_differentiable = False
     full_state_update = False
+    rate: str
     counts: Tensor
     logit_count: Tensor
 
@@ -73,35 +71,85 @@ class TransferCounts(Metric):
         self.logit_count = self.logit_count + sum(((p < 0) | (p > 1)).sum() for p in predictions if _is_binary_score(p))
 
     def compute(self) -> Tensor:
-        return self.counts[0 if self.logit_count else 1]
-
-
-class _Rate(TransferCounts):
-    rate: str
-
-    def compute(self) -> Tensor:
-        return torch.tensor(Counts(*super().compute().tolist()).rate(self.rate), device=self.counts.device)
+        counts = Counts(*self.counts[0 if self.logit_count else 1].tolist())
+        return torch.tensor(counts.rate(self.rate), device=self.counts.device)
 
 
 class CleanAccuracy(_Rate):
-    """The share of clean images classified correctly."""
+    """The share of clean images classified correctly.
+
+    ``update(clean, adversarial, labels)`` takes logits, probabilities or class indices, and ``compute()`` returns a
+    scalar tensor.
+
+    Args:
+        **kwargs: The options of ``torchmetrics.Metric``.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning import CleanAccuracy
+        >>> clean, adversarial, labels = torch.tensor([[0, 0, 0, 1], [0, 1, 1, 1], [0, 0, 0, 0]])
+        >>> CleanAccuracy()(clean, adversarial, labels)
+        tensor(0.7500)
+    """
 
     rate, higher_is_better = "clean_acc", True
 
 
 class RobustAccuracy(_Rate):
-    """The share of images classified correctly under attack."""
+    """The share of images classified correctly under attack.
+
+    ``update(clean, adversarial, labels)`` takes logits, probabilities or class indices, and ``compute()`` returns a
+    scalar tensor.
+
+    Args:
+        **kwargs: The options of ``torchmetrics.Metric``.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning import RobustAccuracy
+        >>> clean, adversarial, labels = torch.tensor([[0, 0, 0, 1], [0, 1, 1, 1], [0, 0, 0, 0]])
+        >>> RobustAccuracy()(clean, adversarial, labels)
+        tensor(0.2500)
+    """
 
     rate, higher_is_better = "robust_acc", True
 
 
 class SuccessRate(_Rate):
-    """The share of images misclassified under attack, whether or not they were right when clean."""
+    """The share of images misclassified under attack, whether or not they were right when clean.
+
+    ``update(clean, adversarial, labels)`` takes logits, probabilities or class indices, and ``compute()`` returns a
+    scalar tensor.
+
+    Args:
+        **kwargs: The options of ``torchmetrics.Metric``.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning import SuccessRate
+        >>> clean, adversarial, labels = torch.tensor([[0, 0, 0, 1], [0, 1, 1, 1], [0, 0, 0, 0]])
+        >>> SuccessRate()(clean, adversarial, labels)
+        tensor(0.7500)
+    """
 
     rate, higher_is_better = "success_rate", False
 
 
 class FlipRate(_Rate):
-    """Among images right when clean, the share made wrong. NaN if none was right."""
+    """Among images right when clean, the share made wrong. NaN if none was right.
+
+    ``update(clean, adversarial, labels)`` takes logits, probabilities or class indices, and ``compute()`` returns a
+    scalar tensor.
+
+    Args:
+        **kwargs: The options of ``torchmetrics.Metric``.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning import FlipRate
+        >>> clean, adversarial, labels = torch.tensor([[0, 0, 0, 1], [0, 1, 1, 1], [0, 0, 0, 0]])
+        >>> FlipRate()(clean, adversarial, labels)
+        tensor(0.6667)
+    """
 
     rate, higher_is_better = "flip_rate", False

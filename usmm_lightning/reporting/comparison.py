@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+__lazy_modules__ = ["pandas"]
+
+from typing import Any
+
+import pandas as pd
 
 from usmm_lightning.evaluation.headline import Headline
 from usmm_lightning.metrics.paired import compute_mcnemar_p_value, compute_paired_interval
 from usmm_lightning.reporting.report import TransferReport
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def _get_robustness_by_image(report: TransferReport, headline: Headline) -> dict[int, bool]:
@@ -26,11 +27,9 @@ def _compare_headlines(before: dict[int, bool], after: dict[int, bool], victim: 
         )
     lost, gained = pairs.count((True, False)), pairs.count((False, True))
     low, high = compute_paired_interval(lost, gained, n)
-    result = {"difference": (gained - lost) / n, "low": low, "high": high}
-    rates = {
-        name: sum(column) / n for name, column in zip(("baseline", "candidate"), zip(*pairs, strict=True), strict=True)
-    }
-    return {"victim": victim} | result | {"p_value": compute_mcnemar_p_value(lost, gained), "n": n} | rates
+    record = {"victim": victim, "difference": (gained - lost) / n, "low": low, "high": high}
+    record |= {"p_value": compute_mcnemar_p_value(lost, gained), "n": n}
+    return record | {"baseline": sum(pair[0] for pair in pairs) / n, "candidate": sum(pair[1] for pair in pairs) / n}
 
 
 def compare_reports(baseline: TransferReport, candidate: TransferReport) -> pd.DataFrame:
@@ -38,15 +37,26 @@ def compare_reports(baseline: TransferReport, candidate: TransferReport) -> pd.D
 
     Victims are matched by name; two reports of one victim each are matched whatever the names.
 
+    Args:
+        baseline: The report of the earlier model.
+        candidate: The report of the later one.
+
     Returns:
         A row for each victim and budget in common: ``victim``, ``difference`` (candidate minus baseline), its 95%
         interval ``low`` and ``high``, the exact McNemar ``p_value``, ``n``, both accuracies, ``norm`` and ``eps``.
 
     Raises:
         ValueError: If the reports share no victim, budget, threat model or image, or lack per-image results.
-    """
-    import pandas as pd
 
+    Example:
+        >>> import torch
+        >>> from usmm_lightning import compare_reports, transfer_report
+        >>> batches = [(0.25 + 0.5 * torch.eye(3).view(3, 3, 1, 1), torch.arange(3))]
+        >>> report = transfer_report(batches, surrogates=[torch.nn.Flatten()], attack="fgsm", progress=False)
+        >>> compare_reports(report, report)[["difference", "p_value", "n"]]
+           difference  p_value  n
+        0         0.0      1.0  3
+    """
     is_single = len(baseline.victims) == len(candidate.victims) == 1
     baseline.get_predictions(), candidate.get_predictions()
 

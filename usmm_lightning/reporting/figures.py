@@ -9,17 +9,17 @@ from torch import Tensor
 
 from usmm_lightning.evaluation.gallery import Example
 from usmm_lightning.metrics.counts import Counts
-from usmm_lightning.reporting.report import TransferReport
+from usmm_lightning.reporting.results import Results
 
 MAX_CURVES = 48
 
 
 def overlay_heatmap(image: Tensor, heat: Tensor) -> Tensor:
-    colours = torch.from_numpy(colormaps["turbo"](heat.numpy())[..., :3]).permute(2, 0, 1)
-    return (image + colours.float()) / 2
+    colors = torch.from_numpy(colormaps["turbo"](heat.numpy())[..., :3]).permute(2, 0, 1)
+    return (image + colors.float()) / 2
 
 
-def plot_examples(report: TransferReport, examples: list[Example]) -> Figure:
+def plot_examples(report: Results, examples: list[Example]) -> Figure:
     """A row for each example: clean image, perturbation and adversarial image, with each victim's prediction."""
     figure = Figure(figsize=(9, (2.6 + 0.2 * len(report.victims)) * len(examples)), layout="constrained")
     for index, (axes, example) in enumerate(
@@ -41,15 +41,15 @@ def plot_examples(report: TransferReport, examples: list[Example]) -> Figure:
     return figure
 
 
-def plot_eps_curves(report: TransferReport) -> Figure | None:
+def plot_eps_curves(report: Results) -> Figure | None:
     """Robust accuracy against ``eps``, a panel per victim, for attacks that were run at several budgets."""
     curves: dict[tuple[str, str, str], list[tuple[float, Counts]]] = defaultdict(list)
     for cell in report.cells:
         settings = report.attacks.get(cell.attack, {})
         if "eps" in settings:
-            rest = repr({key: value for key, value in settings.items() if key != "eps"})
-            label = f"{settings['method']} on {cell.surrogate}{'*' * cell.white_box}"
-            curves[cell.victim, label, rest].append((settings["eps"], cell.counts))
+            other_settings = repr({key: value for key, value in settings.items() if key != "eps"})
+            label = f"{settings['method']} on {cell.surrogate}{'*' if cell.white_box else ''}"
+            curves[cell.victim, label, other_settings].append((settings["eps"], cell.counts))
     curves = {key: sorted(points, key=lambda point: point[0]) for key, points in curves.items() if len(points) > 1}
     if not curves or len(curves) > MAX_CURVES:
         return None

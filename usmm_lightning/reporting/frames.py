@@ -1,16 +1,19 @@
 """A report as a data frame, by cell, class or image."""
 
+from __future__ import annotations
+
+__lazy_modules__ = ["pandas"]
+
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import Tensor
 
 from usmm_lightning.evaluation.predictions import INVALID, Outcomes
 from usmm_lightning.metrics.counts import RATES, Counts
-from usmm_lightning.reporting.report import Cell, TransferReport
+from usmm_lightning.reporting.results import Cell, Results
 from usmm_lightning.utils.labels import NO_CLASS
 
 
@@ -18,7 +21,7 @@ def _get_names(cell: Cell) -> dict[str, Any]:
     return {key: getattr(cell, key) for key in ("attack", "surrogate", "victim", "white_box")}
 
 
-def _create_record(report: TransferReport, cell: Cell, counts: Counts, has_targets: bool) -> dict[str, Any]:
+def _create_record(report: Results, cell: Cell, counts: Counts, has_targets: bool) -> dict[str, Any]:
     record = _get_names(cell) | {"n": counts.n} | {rate: counts.rate(rate) for rate in RATES}
     record["success_low"], record["success_high"] = counts.interval("success_rate")
     record["seen_in_training"] = cell.seen_in_training
@@ -29,22 +32,23 @@ def _create_record(report: TransferReport, cell: Cell, counts: Counts, has_targe
     return record
 
 
-def _iterate_outcomes(report: TransferReport) -> Iterator[tuple[Cell, Outcomes]]:
+def _iterate_outcomes(report: Results) -> Iterator[tuple[Cell, Outcomes]]:
     table, victim_count = report.get_predictions(), len(report.victims)
     for index, cell in enumerate(report.cells):
         yield cell, table.select_cell(*divmod(index, victim_count))
 
 
-def _to_nullable(values: Tensor, missing: int) -> Any:
-    return pd.arrays.IntegerArray(values.numpy().copy(), (values == missing).numpy())
+def _to_column(values: Tensor, missing_value: int) -> Any:
+    is_missing = (values == missing_value).numpy()
+    return pd.arrays.IntegerArray(values.numpy().copy(), is_missing) if is_missing.any() else values.numpy()
 
 
-def build_cell_frame(report: TransferReport) -> pd.DataFrame:
+def build_cell_frame(report: Results) -> pd.DataFrame:
     has_targets = any(map(report.is_targeted, report.attacks))
     return pd.DataFrame([_create_record(report, cell, cell.counts, has_targets) for cell in report.cells])
 
 
-def build_class_frame(report: TransferReport) -> pd.DataFrame:
+def build_class_frame(report: Results) -> pd.DataFrame:
     has_targets = any(map(report.is_targeted, report.attacks))
     return pd.DataFrame(
         {"label": label} | _create_record(report, cell, counts, has_targets)
@@ -53,18 +57,19 @@ def build_class_frame(report: TransferReport) -> pd.DataFrame:
     )
 
 
-def build_image_frame(report: TransferReport) -> pd.DataFrame:
+def build_image_frame(report: Results) -> pd.DataFrame:
     table = report.get_predictions()
     images = {
         "image_id": pd.array([f"{value:015x}" for value in table.get_unique_ids().tolist()], dtype="str"),
-        "index": _to_nullable(table.indices, NO_CLASS),
-        "label": table.labels.numpy() if torch.all(table.labels != NO_CLASS) else _to_nullable(table.labels, NO_CLASS),
+        "index": pd.arrays.IntegerArray(table.indices.numpy().copy(), (table.indices == NO_CLASS).numpy()),
+        "label": _to_column(table.labels, NO_CLASS),
     }
     frames = []
     for cell, outcomes in _iterate_outcomes(report):
-        adversarial = (
-            outcomes.adversarial.numpy() if outcomes.valid.all() else _to_nullable(outcomes.adversarial, INVALID)
-        )
+        adversarial = _to_column(outcomes.adversarial, INVALID)
         predictions = {"clean_prediction": outcomes.clean.numpy(), "adversarial_prediction": adversarial}
         frames.append(pd.DataFrame(images | _get_names(cell) | predictions))
     return pd.concat(frames, ignore_index=True)
+
+
+BUILDERS = {"cell": build_cell_frame, "class": build_class_frame, "image": build_image_frame}

@@ -13,8 +13,8 @@ from torchvision.transforms.functional import to_pil_image
 
 from usmm_lightning.reporting.figures import overlay_heatmap, plot_eps_curves
 from usmm_lightning.reporting.overview import find_weakest_classes
-from usmm_lightning.reporting.report import TransferReport
-from usmm_lightning.reporting.tables import Table
+from usmm_lightning.reporting.results import Results
+from usmm_lightning.reporting.table import Table
 
 THUMBNAIL_SIDE = 224
 MAX_EXAMPLES = 24
@@ -31,7 +31,7 @@ def _encode_thumbnail(image: Tensor) -> str:
     return _to_data_url(content, "jpeg")
 
 
-def to_html(report: TransferReport) -> str:
+def to_html(report: Results) -> str:
     curve = None
     if figure := plot_eps_curves(report):
         figure.savefig(content := io.BytesIO(), format="png", dpi=110)

@@ -1,157 +1,116 @@
-"""The surrogate x victim table and what it was measured with."""
+"""The report that users hold: results, and their conversion to and from each format."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from importlib import import_module
-from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal, Self
 
-from usmm_lightning.evaluation.checks import Check
-from usmm_lightning.evaluation.gallery import Example
-from usmm_lightning.evaluation.headline import Headline
-from usmm_lightning.evaluation.predictions import Outcomes, PredictionTable
-from usmm_lightning.metrics.counts import Counts
+from usmm_lightning.reporting import formats, frames, serialization
+from usmm_lightning.reporting.results import Cell, Results
 from usmm_lightning.utils.files import write_atomically
-from usmm_lightning.utils.version import __version__
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# Named, not imported: they import this module, and some need optional packages.
-_WRITERS = {".json": "serialization.to_json", ".csv": "tables.to_csv", ".md": "tables.to_markdown"}
-_WRITERS |= {".tex": "tables.to_latex", ".html": "html.to_html"}
+__all__ = ["Cell", "TransferReport", "get_writer"]
+
+_WRITERS = {
+    ".json": serialization.to_json,
+    ".csv": formats.to_csv,
+    ".md": formats.to_markdown,
+    ".tex": formats.to_latex,
+}
 
 
-def _import_function(name: str) -> Any:
-    module, function = name.split(".")
-    return getattr(import_module(f"{__package__}.{module}"), function)
+def get_writer(path: str | Path) -> Callable[[Results], str]:
+    suffix = Path(path).suffix.lower()
+    if suffix == ".html":
+        from usmm_lightning.reporting.html import to_html  # It needs the report extra.
+
+        return to_html
+    if suffix not in _WRITERS:
+        raise ValueError(f"Cannot infer the format of {path}. Its suffix must be one of {', '.join(_WRITERS)}, .html.")
+    return _WRITERS[suffix]
 
 
-def get_writer(path: str | Path) -> Callable[[TransferReport], str]:
-    if (suffix := Path(path).suffix.lower()) not in _WRITERS:
-        raise ValueError(f"Cannot infer the format of {path}. Its suffix must be one of {', '.join(_WRITERS)}.")
-    writer: Callable[[TransferReport], str] = _import_function(_WRITERS[suffix])
-    return writer
+class TransferReport(Results):
+    """Results by attack, surrogate and victim. ``transfer_report`` and ``USMMCallback`` create it.
 
-
-@dataclass(frozen=True)
-class Cell:
-    """One attack, made on one surrogate, against one victim."""
-
-    attack: str
-    surrogate: str
-    victim: str
-    white_box: bool
-    seen_in_training: bool
-    counts: Counts
-
-
-def compute_transfer_mean(cells: list[Cell], rate: str) -> float:
-    rates = [cell.counts.rate(rate) for cell in cells if not cell.white_box]
-    return sum(rates) / len(rates) if rates else math.nan
-
-
-def _get_versions() -> dict[str, str]:
-    return {"usmm-lightning": __version__} | {
-        name: version(name) for name in ("torch", "lightning", "timm", "torchvision")
-    }
-
-
-@dataclass
-class TransferReport:
-    """Results by attack, surrogate and victim.
-
-    Attributes:
-        cells: The results.
-        headlines: Each victim's worst case per image, at each budget.
-        checks: Self-checks, each with ``name``, ``passed`` and ``message``.
+    Args:
+        cells: The counts of each attack, surrogate and victim.
         worst_case: The counts of each victim's transfer headline at the primary budget.
-        predictions: The predicted class for every image and cell.
         attacks: Each attack's settings.
         models: Each model's weights and preprocessing.
-        labelled: False if there were no labels, so that each model's clean prediction stood in.
+        seed: The seed of the attacks' random draws.
+        labelled: False if there were no labels, so that each victim's clean prediction was the label.
         notes: What a reader must know to interpret the figures.
+        versions: The versions of this library and of its main dependencies.
         examples: A few images for galleries. They are not saved in JSON, so publishing that leaks no data.
+        class_names: The name of each class index.
+        headlines: Each victim's worst case per image, at each budget.
+        checks: Self-checks, each with ``name``, ``passed`` and ``message``.
+        predictions: The predicted class for every image and cell.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning import transfer_report
+        >>> batches = [(0.25 + 0.5 * torch.eye(3).view(3, 3, 1, 1), torch.arange(3))]
+        >>> model = torch.nn.Flatten()  # It predicts the brightest channel.
+        >>> report = transfer_report(batches, surrogates={"model": model}, attack="fgsm", progress=False)
+        >>> report.headlines[0].robust_accuracy
+        1.0
+        >>> report.to_frame()[["attack", "victim", "n"]]
+          attack victim  n
+        0   fgsm  model  3
     """
 
-    cells: list[Cell]
-    worst_case: dict[str, Counts] = field(default_factory=dict)
-    attacks: dict[str, dict[str, Any]] = field(default_factory=dict)
-    models: dict[str, dict[str, Any]] = field(default_factory=dict)
-    seed: int | None = None
-    labelled: bool = True
-    notes: list[str] = field(default_factory=list)
-    versions: dict[str, str] = field(default_factory=_get_versions)
-    examples: list[Example] = field(default_factory=list, compare=False, repr=False)
-    class_names: list[str] | None = field(default=None, compare=False, repr=False)
-    headlines: list[Headline] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
-    predictions: PredictionTable | None = field(default=None, repr=False)
-
-    @property
-    def victims(self) -> list[str]:
-        return list(dict.fromkeys(cell.victim for cell in self.cells))
-
-    def rows(self) -> dict[tuple[str, str], list[Cell]]:
-        """The cells of each (surrogate, attack), grouped by surrogate."""
-        rows: dict[tuple[str, str], list[Cell]] = {}
-        for cell in self.cells:
-            rows.setdefault((cell.surrogate, cell.attack), []).append(cell)
-        return rows
-
-    def transfer_mean(self, surrogate: str, attack: str, rate: str = "success_rate") -> float:
-        """The mean over victims, leaving out white-box cells. NaN if all are."""
-        return compute_transfer_mean(self.rows()[surrogate, attack], rate)
-
-    def is_targeted(self, attack: str) -> bool:
-        return bool(self.attacks.get(attack, {}).get("targeted"))
-
-    def get_source_settings(self) -> list[dict[str, Any]]:
-        """The attack settings of each row."""
-        return [self.attacks.get(attack, {}) for _, attack in self.rows()]
-
-    def get_class_name(self, index: int) -> str:
-        names = self.class_names or []
-        return names[index] if 0 <= index < len(names) else f"class {index}"
-
-    def get_predictions(self) -> PredictionTable:
-        if self.predictions is None:
-            raise ValueError("This report has no per-image results, as in format version 1. Run the evaluation again.")
-        return self.predictions
-
-    def get_outcomes(self, headline: Headline) -> Outcomes:
-        """The worst case of each image behind ``headline``."""
-        victim = self.victims.index(headline.victim)
-        return self.get_predictions().select_worst_case(headline.sources, victim, self.get_source_settings())
-
     def to_frame(self, level: Literal["cell", "class", "image"] = "cell") -> pd.DataFrame:
-        """A row for each cell, each (cell, class) or each (cell, image)."""
-        if level not in ("cell", "class", "image"):
+        """Convert the results to a data frame.
+
+        Args:
+            level: Whether a record is a cell, a (cell, class) or a (cell, image).
+
+        Returns:
+            Rates and intervals for a cell or a class, and predicted classes for an image.
+
+        Raises:
+            ValueError: If ``level`` is unknown, or needs per-image results that the report lacks.
+        """
+        if level not in frames.BUILDERS:
             raise ValueError(f"level must be 'cell', 'class' or 'image', got {level!r}.")
-        return _import_function(f"frames.build_{level}_frame")(self)
+        return frames.BUILDERS[level](self)
 
     def __str__(self) -> str:
-        return str(_import_function("tables.to_text")(self))
+        return formats.to_text(self)
 
     def to_json(self) -> str:
-        return get_writer("report.json")(self)
+        """Return the text that ``save`` writes to a ``.json`` file."""
+        return serialization.to_json(self)
 
     def save(self, path: str | Path) -> None:
-        """Write JSON, CSV, Markdown, LaTeX or HTML, according to the suffix."""
+        """Write the report atomically, and create any missing directory.
+
+        Args:
+            path: A file whose suffix is ``.json``, ``.csv``, ``.md``, ``.tex`` or ``.html``.
+
+        Raises:
+            ValueError: If the suffix is none of those.
+            ModuleNotFoundError: For Markdown or HTML without the ``report`` extra.
+        """
         write_atomically(Path(path), get_writer(path)(self).encode())
 
     @classmethod
-    def load(cls, path: str | Path) -> TransferReport:
-        """Read a report that was saved as JSON."""
-        from usmm_lightning.reporting.serialization import NewerFormatError, from_json
+    def load(cls, path: str | Path) -> Self:
+        """Read a report that this release or an earlier one saved as JSON.
 
-        try:
-            return from_json(Path(path).read_bytes())
-        except NewerFormatError as error:
-            raise ValueError(f"{path} {error}. Upgrade usmm-lightning.") from None
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is not a report saved as JSON ({error!r}).") from error
+        Args:
+            path: The JSON file.
+
+        Returns:
+            The report in today's form, without ``examples``.
+
+        Raises:
+            ValueError: If the file is not a report, or a later release wrote it.
+        """
+        return cls(**vars(serialization.read_json(Path(path))))
