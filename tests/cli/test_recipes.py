@@ -15,6 +15,8 @@ from usmm_lightning import PGD, Classifier, TransferReport
 from usmm_lightning.cli import main
 from usmm_lightning.training import mixer, timm_module
 
+pytestmark = pytest.mark.slow
+
 RECIPES = Path(__file__).parents[2] / "recipes"
 TINY = "--data.root data --data.size 32 --data.num_workers 0 --model.name test_resnet --model.pretrained false"
 

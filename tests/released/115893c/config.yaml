@@ -1,0 +1,111 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 3
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  name: fixture_net
+  num_classes: 4
+  pretrained: false
+  size: null
+  lr: 0.03
+  weight_decay: 0.01
+  loss: cross_entropy
+  beta: 6.0
+data:
+  root: data
+  dataset: null
+  size: 8
+  batch_size: 8
+  num_workers: 0
+  augment: false
+  val_fraction: 0.25
+usmm:
+  attack:
+  - class_path: usmm_lightning.USMM
+    init_args:
+      transform: null
+      eps: 8/255
+      steps: 10
+      step_size: null
+      momentum: 1.0
+      norm: linf
+      targeted: false
+      chunk_size: null
+      copies: 1
+      loss: null
+      estimator: null
+      backward: null
+      scales: 5
+      scale_range:
+      - 0.1
+      - 0.75
+      at_copy: true
+      mixes: 3
+      mix_range: 0.5
+  - mifgsm
+  eps: null
+  surrogates: null
+  surrogate_data: null
+  victims: null
+  train_fraction: 0.5
+  train_attack: null
+  train_surrogates: null
+  warmup_epochs: 0.0
+  warmup: eps
+  mean: null
+  std: null
+  image_key: null
+  label_key: null
+  target_key: null
+  forward: null
+  score_module: true
+  partners: null
+  max_images: 1000
+  cache_mb: 1024
+  report_path: null
+  name: usmm
+  seed: 0
+optimizer: null
+lr_scheduler: null
+ckpt_path: null
+weights_only: null
