@@ -119,5 +119,5 @@ def test_compare_prints_the_paired_change_and_gates_the_candidate(run_usmm, caps
     assert float(capsys.readouterr().out.splitlines()[1].split()[1]) == pytest.approx(baseline - candidate, abs=1e-3)
     with pytest.raises(SystemExit, match=r"^3$"):
         main(["compare", "randomnoise/report.json", "pgd/report.json", "--fail-under", str(baseline)])
-    with pytest.raises(SystemExit, match=r"usmm: error: Cannot read labels\.csv"):
+    with pytest.raises(SystemExit, match=r"usmm: error: labels\.csv is not a report"):
         main(["compare", "labels.csv", "pgd/report.json"])
