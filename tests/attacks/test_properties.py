@@ -11,8 +11,8 @@ from tests.attacks.surrogates import build_hybrid_network
 from tests.support import Module, create_generator, create_images, create_network, have_equal_weights
 from usmm_lightning import PRESETS, Classifier, make_attack
 from usmm_lightning.freezing.live import LiveNetwork
-from usmm_lightning.models.function import ModuleCall
 from usmm_lightning.transforms.random_source import PerImageRandomSource
+from usmm_lightning.utils.modules import ModuleCall
 
 
 @pytest.fixture(params=PRESETS)

@@ -13,7 +13,7 @@ from usmm_lightning import TransferReport
 from usmm_lightning.cli import main, transfer_run
 from usmm_lightning.cli.arguments import build_parser
 from usmm_lightning.loading.fit_checkpoint import DATA_KEY
-from usmm_lightning.loading.specification import load_model
+from usmm_lightning.models import Classifier
 
 FIT_OPTIONS = "--data.root data --trainer.accelerator cpu --usmm.attack fgsm"
 
@@ -93,10 +93,10 @@ def test_a_checkpoint_without_a_size_takes_it_from_its_configuration(checkpoint)
     del contents[DATA_KEY]
     for path in (checkpoint, "moved.ckpt"):
         torch.save(contents, path)
-    assert load_model(str(checkpoint)).size == (16, 16)
+    assert Classifier.pretrained(str(checkpoint)).size == (16, 16)
     assert prepare_run("--surrogates moved.ckpt --size 16").victims["moved"].size == (16, 16)
     with pytest.raises(ValueError, match="as --size"):
-        load_model("moved.ckpt")
+        Classifier.pretrained("moved.ckpt")
     with pytest.raises(SystemExit, match=r"--data\.size"):
         main(f"validate {FIT_OPTIONS} --ckpt_path moved.ckpt".split())
 

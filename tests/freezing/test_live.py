@@ -11,7 +11,7 @@ from tests.freezing.test_freezing import assert_same_function
 from tests.support import Module, create_images, create_trainer, have_equal_weights, randomize_statistics
 from usmm_lightning import Classifier, USMMCallback
 from usmm_lightning.freezing.live import LiveNetwork
-from usmm_lightning.models.function import ModuleCall
+from usmm_lightning.utils.modules import ModuleCall
 
 
 class Scaled(nn.Module):

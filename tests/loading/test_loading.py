@@ -19,7 +19,8 @@ from torch.optim.swa_utils import AveragedModel
 from tests import support
 from usmm_lightning.data.image_files import apply_resize
 from usmm_lightning.loading.pretrained import get_timm_preprocessing
-from usmm_lightning.loading.specification import load_model, load_spec
+from usmm_lightning.models import Classifier
+from usmm_lightning.models.loaded_model import load_spec
 
 X = torch.rand(2, 3, 32, 32, generator=support.create_generator())
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 130, 3), dtype=np.uint8))
@@ -68,7 +69,7 @@ def without_downloads(monkeypatch):
 def test_the_validated_weights_are_loaded(origin, create_checkpoint):
     used, other = (create_timm() if origin == "test_resnet" else support.create_network(seed) for seed in (1, 2))
     torch.save(create_checkpoint(used, other), "weights.pt")
-    assert support.have_equal_weights(load_model(f"{origin}@weights.pt").network, used)
+    assert support.have_equal_weights(Classifier.pretrained(f"{origin}@weights.pt").network, used)
 
 
 @pytest.mark.parametrize(
@@ -79,13 +80,13 @@ def test_the_validated_weights_are_loaded(origin, create_checkpoint):
 def test_tensors_that_may_affect_the_output_are_not_dropped(extra_state):
     torch.save(add_prefix("net.", support.create_network()) | extra_state, "weights.pt")
     with pytest.raises(ValueError, match="do not fit"):
-        load_model("tests.support:create_network@weights.pt")
+        Classifier.pretrained("tests.support:create_network@weights.pt")
 
 
 def test_a_pickled_object_is_refused():
     torch.save({"state_dict": support.create_network().state_dict(), "model": support.create_network()}, "weights.pt")
     with pytest.raises(ValueError, match="plain weights"):
-        load_model("tests.support:create_network@weights.pt")
+        Classifier.pretrained("tests.support:create_network@weights.pt")
 
 
 def test_lightning_weight_averaging_loads_the_validated_weights():
@@ -96,7 +97,7 @@ def test_lightning_weight_averaging_loads_the_validated_weights():
     trainer = support.create_trainer(WeightAveraging(), recorder := Recorder())
     trainer.fit(support.Module(), support.create_data_loader(), support.create_data_loader())
     trainer.save_checkpoint("last.ckpt")
-    assert torch.equal(load_model("tests.support:Module@last.ckpt").network.model[0].weight, recorder.weight)
+    assert torch.equal(Classifier.pretrained("tests.support:Module@last.ckpt").network.model[0].weight, recorder.weight)
 
 
 def test_a_lightning_cli_checkpoint_instantiates_its_nested_classes(monkeypatch):
@@ -109,16 +110,16 @@ def test_a_lightning_cli_checkpoint_instantiates_its_nested_classes(monkeypatch)
     cli = LightningCLI(Module, run=False, args=arguments, seed_everything_default=False)
     cli.trainer.strategy.connect(cli.model)
     cli.trainer.save_checkpoint("last.ckpt")
-    assert torch.equal(load_model("cli_module.py:Module@last.ckpt")(X), cli.model(X))
+    assert torch.equal(Classifier.pretrained("cli_module.py:Module@last.ckpt")(X), cli.model(X))
 
 
 def test_two_files_of_one_name_are_not_confused():
     for directory in ("first", "second"):
         Path(directory).mkdir()
         Path(directory, "duplicate_name.py").write_text("from torch.nn import Flatten")
-    assert isinstance(load_model("first/duplicate_name.py:Flatten").network, nn.Flatten)
+    assert isinstance(Classifier.pretrained("first/duplicate_name.py:Flatten").network, nn.Flatten)
     with pytest.raises(ValueError, match="same module name"):
-        load_model("second/duplicate_name.py:Flatten")
+        Classifier.pretrained("second/duplicate_name.py:Flatten")
 
 
 @pytest.mark.parametrize("spec", ["test_vit@best.pth.tar", "best.pth.tar"])
@@ -136,7 +137,9 @@ def test_size_and_channel_count_override_the_pretrained_configuration(name):
     network = create_timm(name, in_chans=1, **{"img_size": 32} if name == "test_vit" else {})
     torch.save(network.state_dict(), "weights.pt")
     grey = X[:, :1]
-    torch.testing.assert_close(load_model(f"{name}@weights.pt", size=32)(grey.expand_as(X)), network(grey * 2 - 1))
+    torch.testing.assert_close(
+        Classifier.pretrained(f"{name}@weights.pt", size=32)(grey.expand_as(X)), network(grey * 2 - 1)
+    )
 
 
 def test_timm_preprocessing_follows_the_constructor_arguments():
@@ -146,7 +149,7 @@ def test_timm_preprocessing_follows_the_constructor_arguments():
 
 @pytest.mark.usefixtures("without_downloads")
 def test_keywords_override_published_preprocessing():
-    model = load_model("test_vit", 0.2, 0.1, 32)
+    model = Classifier.pretrained("test_vit", mean=0.2, std=0.1, size=32)
     torch.testing.assert_close(model(X), model.network((X - 0.2) / 0.1))
     assert model.fit_to_classes
 
@@ -158,7 +161,7 @@ def test_keywords_override_published_preprocessing():
 def test_weights_without_a_head_are_refused(spec):
     torch.save(timm.models.test_resnet(num_classes=0).state_dict(), "headless.pt")
     with pytest.raises(ValueError, match="no classification head"):
-        load_model(spec)
+        Classifier.pretrained(spec)
 
 
 @pytest.mark.usefixtures("without_downloads")
@@ -212,4 +215,4 @@ def test_a_hugging_face_backbone_is_refused(transformers):
     for part in (transformers.ResNetModel(config), transformers.ViTImageProcessor()):
         part.save_pretrained("model")
     with pytest.raises(ValueError, match="no classification head"):
-        load_model("model")
+        Classifier.pretrained("model")

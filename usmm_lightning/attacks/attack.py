@@ -21,13 +21,13 @@ from usmm_lightning.attacks.step import Step, StepState
 from usmm_lightning.models.chunks import compute_logits, get_default_chunk_size
 from usmm_lightning.models.classifier import Classifier
 from usmm_lightning.models.defenses import is_randomized
-from usmm_lightning.models.function import Function
 from usmm_lightning.models.state import eval_mode
 from usmm_lightning.transforms import Compose, Transform
 from usmm_lightning.transforms.partners import PartnerPool, Partners, match_partners
 from usmm_lightning.transforms.random_source import RandomSource
 from usmm_lightning.transforms.seeding import SEED_COUNT, seed_torch_generators
 from usmm_lightning.utils.labels import IGNORE_INDEX, to_classes
+from usmm_lightning.utils.modules import Function
 from usmm_lightning.utils.pixels import cast_within_budget, check_count, parse_fraction, to_pixels
 
 MAX_COPIES = 100_000  # Each step allocates indices and draws for all copies at once.

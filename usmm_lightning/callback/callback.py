@@ -25,7 +25,6 @@ from usmm_lightning.evaluation.cache import ExampleCache
 from usmm_lightning.evaluation.models import RunModels
 from usmm_lightning.evaluation.sources import Generation
 from usmm_lightning.models import Classifier
-from usmm_lightning.models.function import ModuleCall
 from usmm_lightning.models.state import preserve_state
 from usmm_lightning.reporting.builder import build_report
 from usmm_lightning.reporting.report import TransferReport, get_writer
@@ -35,6 +34,7 @@ from usmm_lightning.surrogates.surrogate import LiveSurrogate, Surrogate
 from usmm_lightning.training.mixed_batch import MixedBatch
 from usmm_lightning.training.mixer import AdversarialBatchMixer, TrainingPosition
 from usmm_lightning.training.monitor import StepTimer, TrainingMonitor
+from usmm_lightning.utils.modules import ModuleCall
 from usmm_lightning.utils.pixels import check_count, parse_channel_statistics, parse_fraction
 
 SANITY_IMAGES = 2

@@ -15,7 +15,7 @@ from usmm_lightning.data.listing import Listing, Record, find_splits, list_image
 from usmm_lightning.data.resizing import MAX_NATIVE_SIDE
 from usmm_lightning.data.surrogate_data import list_surrogate_data
 from usmm_lightning.loading.loaded_network import Size
-from usmm_lightning.loading.specification import LoadedModel
+from usmm_lightning.models.loaded_model import LoadedModel
 
 _PROBE_IMAGE_COUNT = 3
 

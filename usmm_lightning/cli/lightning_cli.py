@@ -14,8 +14,9 @@ from usmm_lightning.callback.attack_options import build_pgd_attacks
 from usmm_lightning.cli.arguments import AUTO
 from usmm_lightning.loading.checkpoints import read_checkpoint
 from usmm_lightning.loading.fit_checkpoint import get_training_size
-from usmm_lightning.loading.specification import load_spec, split_spec
+from usmm_lightning.loading.specification import split_spec
 from usmm_lightning.loading.timm_networks import get_size_arguments
+from usmm_lightning.models.loaded_model import load_spec
 from usmm_lightning.surrogates.registry import LIVE
 from usmm_lightning.training.image_data import DEFAULT_SIZE, ImageData
 from usmm_lightning.training.timm_module import PAIRED_LOSSES, TimmClassifier

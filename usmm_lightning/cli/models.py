@@ -10,8 +10,9 @@ import torch
 from usmm_lightning.data.image_files import MAX_ATTACKED_SIDE
 from usmm_lightning.loading.loaded_network import Size
 from usmm_lightning.loading.pretrained import TIMM_PREFIXES
-from usmm_lightning.loading.specification import LoadedModel, load_spec, split_spec
+from usmm_lightning.loading.specification import split_spec
 from usmm_lightning.models import Classifier
+from usmm_lightning.models.loaded_model import LoadedModel, load_spec
 from usmm_lightning.utils.names import deduplicate_names
 
 

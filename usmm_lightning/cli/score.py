@@ -23,9 +23,9 @@ from usmm_lightning.evaluation.audit import Audit
 from usmm_lightning.evaluation.models import RunModels
 from usmm_lightning.evaluation.sources import DirectorySource
 from usmm_lightning.loading.loaded_network import ResizeRecipe, Size
-from usmm_lightning.loading.specification import LoadedModel
 from usmm_lightning.metrics.gradcam import add_grad_cam
 from usmm_lightning.models import Classifier
+from usmm_lightning.models.loaded_model import LoadedModel
 from usmm_lightning.reporting import TransferReport
 from usmm_lightning.surrogates.registry import ModelRegistry
 

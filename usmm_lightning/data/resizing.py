@@ -7,7 +7,7 @@ from statistics import median
 
 from usmm_lightning.data.listing import Record
 from usmm_lightning.loading.loaded_network import ResizeRecipe, Size
-from usmm_lightning.loading.specification import LoadedModel
+from usmm_lightning.models.loaded_model import LoadedModel
 
 MAX_NATIVE_SIDE = 512
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from usmm_lightning.freezing.folding import Pairs, compute_folding
 from usmm_lightning.freezing.layer import FrozenLayer
 from usmm_lightning.freezing.network import OptimizedNetwork, Variant
-from usmm_lightning.models.function import ModuleCall
-from usmm_lightning.models.state import MODULE_INTERNALS
+from usmm_lightning.utils.modules import MODULE_INTERNALS, ModuleCall
 from usmm_lightning.utils.tensors import copy_tensors
 
 # Attributes in which the copy deliberately differs.

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from usmm_lightning.freezing.folding import Pairs, find_foldable_pairs, rewrite_layers
 from usmm_lightning.freezing.layer import FrozenLayer
-from usmm_lightning.models.outputs import extract_scores
-from usmm_lightning.models.state import enable_recurrent_backward
+from usmm_lightning.utils.modules import enable_recurrent_backward, get_parameter_dtype
+from usmm_lightning.utils.scores import extract_scores
 
 # How far a rebuilt network's output may lie from the original's, relative to its norm.
 EXACT_TOLERANCE, TF32_TOLERANCE, HALF_TOLERANCE = 1e-3, 2e-2, 0.2
@@ -129,7 +129,7 @@ class OptimizedNetwork(nn.Module):
         return self._variants_by_input[key]
 
     def _build_variant(self, device: torch.device, shape: torch.Size, input_dtype: torch.dtype) -> Variant:
-        own_dtype = next((p.dtype for p in self.source.parameters() if p.is_floating_point()), None)
+        own_dtype = get_parameter_dtype(self.source)
         plain = Variant(self._create_plain_network(device), own_dtype or input_dtype, torch.contiguous_format)
         if own_dtype is None:  # A function hides its weights, so they can be neither cast nor folded.
             return plain

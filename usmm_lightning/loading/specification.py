@@ -1,29 +1,17 @@
 """Loading a model from its specification on the command line."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from usmm_lightning.loading.checkpoints import read_checkpoint
-from usmm_lightning.loading.loaded_network import LoadedNetwork, ResizeRecipe, Size
+from usmm_lightning.loading.loaded_network import LoadedNetwork, Size
 from usmm_lightning.loading.pretrained import TIMM_PREFIXES, check_has_head, load_published
 from usmm_lightning.loading.user_networks import load_user_network
-from usmm_lightning.models.classifier import Classifier
-from usmm_lightning.utils.pixels import Statistic, check_count
 
 _WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".safetensors", ".tar")
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    """A classifier, how its owner resizes image files, and its class names, where its weights record those."""
-
-    classifier: Classifier
-    resize: ResizeRecipe | None
-    class_names: list[str] | None
 
 
 class ToGreyscale(nn.Module):
@@ -56,7 +44,7 @@ def _load_checkpoint(origin: str, weights: str, size: Size | None) -> LoadedNetw
     return load_timm_weights(architecture, checkpoint, weights, size)
 
 
-def _load_network(spec: str, size: Size | None) -> LoadedNetwork:
+def _load_any_form(spec: str, size: Size | None) -> LoadedNetwork:
     origin, weights = split_spec(spec)
     if ":" in origin and not origin.startswith(TIMM_PREFIXES):
         checkpoint = read_checkpoint(Path(weights)) if weights else {}
@@ -71,40 +59,10 @@ def _load_network(spec: str, size: Size | None) -> LoadedNetwork:
     return replace(network, options=network.options | {"name": name, "source": source})
 
 
-def load_spec(spec: str, image_size: Size | None = None, **overrides: Any) -> LoadedModel:
-    """``overrides`` are ``Classifier`` arguments that replace the weights' own, unless they are None.
-
-    ``image_size`` becomes the input size of a timm network, unless ``usmm fit`` recorded the size it was trained at.
-    """
+def load_network(spec: str, size: Size | None = None) -> LoadedNetwork:
+    """``size`` becomes the input size of a timm network, unless ``usmm fit`` recorded the size it was trained at."""
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-        network = _load_network(spec, image_size)
-    module = network.module
-    if getattr(module, "in_chans", None) == 1:
-        module = nn.Sequential(ToGreyscale(), module)
-    options = network.options | {name: value for name, value in overrides.items() if value is not None}
-    classifier = Classifier(module, **options).eval()
-    classifier.fit_to_classes = network.is_published and options.get("classes") is None
-    return LoadedModel(classifier, network.resize, network.class_names)
-
-
-def load_model(
-    spec: str,
-    mean: Statistic | None = None,
-    std: Statistic | None = None,
-    size: int | Size | None = None,
-    **options: Any,
-) -> Classifier:
-    """Load a model in any form that the command line accepts.
-
-    Args:
-        spec: A timm, torchvision or Hugging Face name, a checkpoint of ``usmm fit`` or of timm's training script,
-            ARCHITECTURE@WEIGHTS, or FILE.py:CLASS[@WEIGHTS] (also MODULE:CLASS[@WEIGHTS]).
-        mean: Replaces the weights' own normalisation, together with ``std``.
-        std: See ``mean``.
-        size: Replaces the weights' own input size.
-        options: Other arguments of ``Classifier``, such as ``classes``.
-    """
-    if isinstance(size, int):
-        check_count("size", size)
-        size = size, size
-    return load_spec(spec, size, mean=mean, std=std, size=size, **options).classifier
+        network = _load_any_form(spec, size)
+    if getattr(network.module, "in_chans", None) == 1:
+        return replace(network, module=nn.Sequential(ToGreyscale(), network.module))
+    return network

@@ -11,22 +11,29 @@ import torch
 from torch import Tensor, nn
 
 from usmm_lightning.freezing.network import FrozenNetwork, OptimizedNetwork
+from usmm_lightning.loading.loaded_network import LoadedNetwork
 from usmm_lightning.loading.pretrained import get_timm_preprocessing
+from usmm_lightning.loading.specification import load_network
 from usmm_lightning.models.defenses import apply_defense
-from usmm_lightning.models.function import Function, ModuleCall
 from usmm_lightning.models.heap import HeapAnchor
 from usmm_lightning.models.identity import compute_identity
 from usmm_lightning.models.outputs import (
     compute_preactivation_scores,
-    extract_scores,
     has_affine_output,
     may_be_probabilities,
     to_logits,
 )
 from usmm_lightning.models.resize import resize
-from usmm_lightning.models.state import enable_recurrent_backward
 from usmm_lightning.utils.hashing import compute_hash
-from usmm_lightning.utils.pixels import Statistic, broadcast_statistic, get_working_dtype, parse_channel_statistics
+from usmm_lightning.utils.modules import Function, ModuleCall, enable_recurrent_backward, get_parameter_dtype
+from usmm_lightning.utils.pixels import (
+    Statistic,
+    broadcast_statistic,
+    check_count,
+    get_working_dtype,
+    parse_channel_statistics,
+)
+from usmm_lightning.utils.scores import extract_scores
 
 # Half-precision gradients underflow unless the loss is scaled up.
 FP16_LOSS_SCALE = 256.0
@@ -119,9 +126,10 @@ class Classifier(nn.Module):
                 ``FILE.py:CLASS@WEIGHTS``.
             options: ``Classifier`` arguments, such as ``classes`` or ``size``. They replace the weights' own.
         """
-        from usmm_lightning.loading.specification import load_model  # It imports this module.
-
-        return load_model(name, **options)
+        if isinstance(size := options.get("size"), int):
+            check_count("size", size)
+            size = size, size
+        return create_classifier(load_network(name, size), **options)
 
     @staticmethod
     def wrap(
@@ -217,7 +225,7 @@ class Classifier(nn.Module):
             network, dtype = (variant := self.module.get_variant(x)).network, variant.dtype
         else:
             network = self.module
-            dtype = next((p.dtype for p in network.parameters() if p.is_floating_point()), x.dtype)
+            dtype = get_parameter_dtype(network) or x.dtype
         if dtype == torch.float16:
             x = _scale_gradient(x, 1 / FP16_LOSS_SCALE)
         x = x.to(dtype)
@@ -252,3 +260,11 @@ class Classifier(nn.Module):
             return classes.to(logits.device)
 
         return logits.index_select(1, self.runtime.get_constant((logits.device, logits.shape[1]), create))
+
+
+def create_classifier(network: LoadedNetwork, **overrides: Any) -> Classifier:
+    """``overrides`` are ``Classifier`` arguments that replace the weights' own, unless they are None."""
+    options = network.options | {name: value for name, value in overrides.items() if value is not None}
+    classifier = Classifier(network.module, **options).eval()
+    classifier.fit_to_classes = network.is_published and classifier.classes is None
+    return classifier

@@ -3,20 +3,12 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
 
+from usmm_lightning.utils.modules import MODULE_INTERNALS
 from usmm_lightning.utils.tensors import copy_tensors
-
-MODULE_INTERNALS = set(vars(nn.Module()))
-
-
-def get_plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """Return the attributes that are not part of every ``nn.Module``."""
-    attributes = vars(module)
-    return {name: attributes[name] for name in attributes.keys() - MODULE_INTERNALS}
 
 
 @contextmanager
@@ -53,7 +45,7 @@ def preserve_state(model: nn.Module) -> Iterator[None]:
     containers, tensors = [], []
     for module in model.modules():
         attributes = vars(module)
-        values = [module._buffers, *get_plain_attributes(module).values()]
+        values = [module._buffers, *(attributes[name] for name in attributes.keys() - MODULE_INTERNALS)]
         containers += [(v, copy.copy(v)) for v in (attributes, *values) if type(v) in (dict, list)]
         values += module._buffers.values()
         tensors += [v.data for v in values if type(v) is torch.Tensor and not v.is_inference() and not v.is_sparse]
@@ -67,17 +59,3 @@ def preserve_state(model: nn.Module) -> Iterator[None]:
             container.clear()
             container.update(content) if isinstance(container, dict) else container.extend(content)
         copy_tensors(tensors, saved)
-
-
-@contextmanager
-def enable_recurrent_backward(model: nn.Module, x: torch.Tensor) -> Iterator[None]:
-    """cuDNN's recurrent layers have a backward pass only in training mode, which without dropout equals eval mode."""
-    modules = model.modules() if x.is_cuda and x.requires_grad else ()
-    layers = [(module, module.dropout) for module in modules if isinstance(module, nn.RNNBase) and not module.training]
-    for layer, _ in layers:
-        layer.training, layer.dropout = True, 0.0
-    try:
-        yield
-    finally:
-        for layer, dropout in layers:
-            layer.training, layer.dropout = False, dropout

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from usmm_lightning.models import Classifier
-from usmm_lightning.models.outputs import extract_scores, to_logits
+from usmm_lightning.models.outputs import to_logits
+from usmm_lightning.utils.scores import extract_scores
 
 # ImageNet networks downsample by 32, so smaller inputs leave their last stage a single position.
 MIN_SIDE = 64

@@ -11,9 +11,9 @@ from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.freezing.live import LiveNetwork
 from usmm_lightning.models import Classifier
 from usmm_lightning.models.chunks import compute_logits
-from usmm_lightning.models.function import ModuleCall
 from usmm_lightning.models.state import eval_mode
 from usmm_lightning.surrogates.label_check import LabelCheck, check_predictions
+from usmm_lightning.utils.modules import ModuleCall
 from usmm_lightning.utils.randomness import seed_global_generators
 
 # For a smaller module, refreshing a copy costs more than its faster passes save.

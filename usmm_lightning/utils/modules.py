@@ -1,11 +1,13 @@
-"""Plain callables as modules."""
+"""Callables as modules, and helpers for running any module."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+MODULE_INTERNALS = set(vars(nn.Module()))
 
 
 class Function(nn.Module):
@@ -39,3 +41,21 @@ class ModuleCall(nn.Module):
             if method is None:
                 return self.owner(x)
             return getattr(self.owner, method)(x) if isinstance(method, str) else method(self.owner, x)
+
+
+def get_parameter_dtype(module: nn.Module) -> torch.dtype | None:
+    return next((weight.dtype for weight in module.parameters() if weight.is_floating_point()), None)
+
+
+@contextmanager
+def enable_recurrent_backward(model: nn.Module, x: Tensor) -> Iterator[None]:
+    """cuDNN's recurrent layers have a backward pass only in training mode, which without dropout equals eval mode."""
+    modules = model.modules() if x.is_cuda and x.requires_grad else ()
+    layers = [(module, module.dropout) for module in modules if isinstance(module, nn.RNNBase) and not module.training]
+    for layer, _ in layers:
+        layer.training, layer.dropout = True, 0.0
+    try:
+        yield
+    finally:
+        for layer, dropout in layers:
+            layer.training, layer.dropout = False, dropout
