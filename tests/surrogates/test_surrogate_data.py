@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, RandomSampler, TensorDataset
 
+from usmm_lightning.data import loaders
 from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.data.batch_fields import BatchReader
-from usmm_lightning.data.sampling import TransformedLoader
-from usmm_lightning.surrogates import collection, loaders
+from usmm_lightning.data.loaders import TransformedLoader
+from usmm_lightning.surrogates import collection
 from usmm_lightning.utils.pixels import parse_channel_statistics
 
 X = torch.randint(256, (60, 3, 8, 8), generator=torch.Generator().manual_seed(0)) / 255

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 from usmm_lightning.callback.validation import defines_method
 from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.data.loader_set import LoaderSet
-from usmm_lightning.data.sampling import Shard, TransformedLoader
+from usmm_lightning.data.loaders import TransformedLoader
+from usmm_lightning.data.sampling import Shard
 
 
 def get_combined_loader(trainer: Trainer) -> CombinedLoader:

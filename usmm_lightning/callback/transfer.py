@@ -31,12 +31,12 @@ from usmm_lightning.evaluation.audit import Audit
 from usmm_lightning.evaluation.cache import ExampleCache
 from usmm_lightning.evaluation.models import RunModels
 from usmm_lightning.evaluation.sources import ExampleSink, Generation
-from usmm_lightning.evaluation.store import ResultStore
 from usmm_lightning.reporting import TransferReport
 from usmm_lightning.reporting.builder import build_report
 from usmm_lightning.surrogates.registry import AUTO, ModelRegistry, Models, list_models
 from usmm_lightning.surrogates.resolution import FittingContext
 from usmm_lightning.utils.pixels import Statistic, check_count, parse_channel_statistics, parse_fraction
+from usmm_lightning.utils.store import ResultStore
 
 
 def _return_unchanged[T](batch: T) -> T:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from usmm_lightning.data.image_batch import ImageBatch
-from usmm_lightning.data.sampling import create_subset_loader, get_readable_indices
+from usmm_lightning.data.loaders import create_subset_loader, get_readable_indices
 from usmm_lightning.utils.labels import to_classes
 from usmm_lightning.utils.pixels import to_pixels
 from usmm_lightning.utils.randomness import seed_global_generators

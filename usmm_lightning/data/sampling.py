@@ -1,23 +1,21 @@
 """Which of a loader's images are scored: none of a sampler's padding, and the same ones up to a limit."""
 
 import math
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import Sized
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
-    DataLoader,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
-    SequentialSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
+
+from usmm_lightning.data.loaders import get_readable_indices, get_sampler
 
 
 class Shard(NamedTuple):
@@ -27,52 +25,11 @@ class Shard(NamedTuple):
     world_size: int = 1
 
 
-@dataclass(frozen=True)
-class TransformedLoader:
-    """``loader`` with ``transform`` applied to each batch."""
-
-    loader: Iterable[Any]
-    transform: Callable[[Any], Any]
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.transform, self.loader)
-
-
 def sample_stratified_indices(total: int, limit: int, seed: int) -> Tensor:
     """``limit`` of ``total`` indices, one at random from each equal interval, so a sorted set stays balanced."""
     edges = torch.arange(limit + 1) * total // limit
     uniform = torch.rand(limit, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
     return edges[:-1] + (uniform * edges.diff()).long()
-
-
-def _get_sampler(loader: Any) -> Any:
-    return getattr(loader if getattr(loader, "batch_sampler", None) is None else loader.batch_sampler, "sampler", None)
-
-
-def get_readable_indices(loader: Any) -> Sequence[int]:
-    """The data set indices that ``loader`` may read; none if finding out would mean running it or its sampler."""
-    if not isinstance(loader, DataLoader) or type(loader.batch_sampler) not in (BatchSampler, type(None)):
-        return ()
-    sampler = _get_sampler(loader)
-    if type(sampler) in (SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler):
-        return range(len(loader.dataset))  # type: ignore[arg-type]
-    # These may hold part of the data set out, and those images must not be read here either.
-    return sampler.indices if type(sampler) is SubsetRandomSampler else sampler if isinstance(sampler, Sequence) else ()
-
-
-def create_subset_loader(
-    loader: Any, indices: list[int], max_batch_size: int = sys.maxsize, max_workers: int = sys.maxsize
-) -> DataLoader[Any]:
-    """A loader that reads ``indices`` in the same way as ``loader``, without disturbing it."""
-    return DataLoader(
-        loader.dataset,
-        None if loader.batch_sampler is None else min(loader.batch_sampler.batch_size, max_batch_size),
-        sampler=indices,
-        collate_fn=loader.collate_fn,
-        num_workers=min(loader.num_workers, max_workers),  # A data set may open its files only in a worker.
-        worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context,
-    )
 
 
 class EvaluationSampler:
@@ -85,7 +42,7 @@ class EvaluationSampler:
     def __init__(
         self, loader: Any, batch_count: float, row_count: int, limit: int | None, seed: int, shard: Shard
     ) -> None:
-        sampler, batch_sampler = _get_sampler(loader), getattr(loader, "batch_sampler", None)
+        sampler, batch_sampler = get_sampler(loader), getattr(loader, "batch_sampler", None)
         self._sample_count = len(sampler) if isinstance(sampler, Sized) else None
         # Another kind of batch sampler may vary its batch size.
         self._batch_size = (

@@ -12,18 +12,19 @@ from torch import Tensor
 from usmm_lightning.data.batch_fields import BatchFields, Path
 from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.data.loader_set import LoaderSet
+from usmm_lightning.data.loaders import create_subset_loader
 from usmm_lightning.data.partners import SINGLE_CLASS_MESSAGE, PartnerSampler
-from usmm_lightning.data.sampling import EvaluationSampler, create_subset_loader
+from usmm_lightning.data.sampling import EvaluationSampler
 from usmm_lightning.evaluation.controls import run_controls
 from usmm_lightning.evaluation.diagnostics import EvaluationDiagnostics
 from usmm_lightning.evaluation.evaluator import Evaluator
 from usmm_lightning.evaluation.models import RunModels
 from usmm_lightning.evaluation.predictions import PredictionTable
 from usmm_lightning.evaluation.sources import ExampleSource
-from usmm_lightning.evaluation.store import ResultStore
 from usmm_lightning.evaluation.stream import EvaluationStream
 from usmm_lightning.surrogates.surrogate import Surrogate
 from usmm_lightning.utils.randomness import seed_global_generators
+from usmm_lightning.utils.store import ResultStore
 
 
 @dataclass

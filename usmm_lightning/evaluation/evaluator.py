@@ -15,10 +15,10 @@ from usmm_lightning.evaluation.diagnostics import EvaluationDiagnostics
 from usmm_lightning.evaluation.gallery import GALLERY_IMAGES, Example
 from usmm_lightning.evaluation.predictions import INVALID, PredictionTable
 from usmm_lightning.evaluation.sources import ExampleRequest, ExampleSource
-from usmm_lightning.evaluation.store import ResultStore
 from usmm_lightning.evaluation.victim import Victim
 from usmm_lightning.utils.labels import NO_CLASS, check_labels
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators
+from usmm_lightning.utils.store import ResultStore
 
 CONTROL_IMAGES = 64
 

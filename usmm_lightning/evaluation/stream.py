@@ -8,6 +8,7 @@ from torch import Tensor
 from usmm_lightning.data.buffer import MAX_BUFFER_BYTES, ImageBuffer
 from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.data.partners import MAX_POOL_BYTES, MAX_POOL_IMAGES, SINGLE_CLASS_MESSAGE, PartnerSampler
+from usmm_lightning.data.reservoir import Reservoir
 from usmm_lightning.data.sampling import EvaluationSampler
 from usmm_lightning.evaluation.evaluator import Evaluator
 from usmm_lightning.evaluation.predictions import PredictionTable
@@ -59,9 +60,12 @@ class EvaluationStream:
         has_classes = self._first_of_each_class.ready or not self.needs_partners or self.given_partners
         if not is_final and (self.buffer.capacity is not None or self.buffer.count < prefix_length or not has_classes):
             return
-        rows = [(int(batch.get_ids()[row]), batch, row) for batch in self.buffer.batches for row in range(len(batch))]
-        rows = rows if self.buffer.capacity is not None else rows[:prefix_length]
-        for _, batch, row in sorted(rows, key=lambda item: item[0])[:MAX_POOL_IMAGES]:
+        sample = Reservoir(MAX_POOL_IMAGES)
+        remaining_count = prefix_length if self.buffer.capacity is None else self.buffer.count
+        for batch in self.buffer.batches:
+            sample.add(batch[: max(0, remaining_count)])
+            remaining_count -= len(batch)
+        for batch, row in sample.list_rows():
             self.data_sample.add(batch[row : row + 1], MAX_POOL_IMAGES)
         if not self.data_sample.ready:
             self.data_sample.add(self._first_of_each_class.get_pool(first), MAX_POOL_IMAGES)

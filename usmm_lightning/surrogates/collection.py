@@ -7,16 +7,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from usmm_lightning.data.adapter import BatchAdapter
+from usmm_lightning.data.image_batch import ImageBatch
+from usmm_lightning.data.loaders import create_repeatable_loader
+from usmm_lightning.data.reservoir import Reservoir
 from usmm_lightning.models.resize import resize
-from usmm_lightning.surrogates.loaders import create_repeatable_loader
 from usmm_lightning.utils.hashing import compute_hash
 from usmm_lightning.utils.pixels import check_count
 from usmm_lightning.utils.randomness import seed_global_generators
@@ -42,17 +43,6 @@ class FittingData:
         return compute_hash([self.images, self.labels], self.class_count)
 
 
-class _Sample(NamedTuple):
-    label: int
-    content_hash: bytes
-    image: Tensor
-
-    @property
-    def cost(self) -> int:
-        """Its share of ``MAX_PIXELS``. The lower bound enforces ``MAX_IMAGES``."""
-        return max(self.image[0].numel(), MAX_PIXELS // MAX_IMAGES)
-
-
 def resize_images(x: Tensor, size: tuple[int, int]) -> Tensor:
     return x if x.shape[2:] == size else resize(x, size)
 
@@ -70,44 +60,34 @@ def _reject_unlabelled(x: Tensor) -> NoReturn:
     )
 
 
-def _iterate_samples(loader: Iterable[Any], adapter: BatchAdapter) -> Iterator[_Sample]:
+def _iterate_batches(loader: Iterable[Any], adapter: BatchAdapter) -> Iterator[ImageBatch]:
+    """Yield 8-bit images on the CPU, reduced to ``MAX_SIDE``, with a hash of their pixels as ids."""
     for batch in loader:
         for fields in adapter.reader.find_fields(batch):
-            images = adapter.read(fields, slice(None), _reject_unlabelled)
-            x = resize_images(images.x.cpu(), scale_size(images.x.shape[2:], MAX_SIDE))
-            for image, label in zip(
-                x.mul(255).round_().clamp_(0, 255).byte().contiguous(), images.classes.tolist(), strict=True
-            ):
-                yield _Sample(label, hashlib.sha256(image.numpy().data).digest(), image.clone())
+            images = adapter.read(fields, slice(None), _reject_unlabelled).to("cpu")
+            x = resize_images(images.x, scale_size(images.x.shape[2:], MAX_SIDE))
+            x = x.mul(255).round_().clamp_(0, 255).byte().contiguous()
+            ids = [int(hashlib.sha256(image.data).hexdigest()[:15], 16) for image in x.numpy()]
+            yield ImageBatch(x, images.classes.clone(), labelled=True, ids=torch.tensor(ids, dtype=torch.long))
 
 
-def _select_samples(samples: list[_Sample]) -> list[_Sample]:
-    """Return the samples that fit in ``MAX_PIXELS``, taking each class in turn in order of content hash."""
-    classes = groupby(sorted(samples, key=lambda sample: sample[:2]), lambda sample: sample.label)
-    ranked = sorted((pair for _, members in classes for pair in enumerate(members)), key=lambda pair: pair[0])
-    selected, total_cost = [], 0
-    for _, sample in ranked:
-        if (total_cost := total_cost + sample.cost) > MAX_PIXELS:
-            break
-        selected.append(sample)
-    return selected
+def _get_image_cost(images: ImageBatch) -> int:
+    """Return one image's share of ``MAX_PIXELS``. The lower bound enforces ``MAX_IMAGES``."""
+    return max(images.x.shape[2:].numel(), MAX_PIXELS // MAX_IMAGES)
 
 
-def _read_samples(loader: Iterable[Any], adapter: BatchAdapter, progress: bool) -> list[_Sample]:
+def _read_sample(loader: Iterable[Any], adapter: BatchAdapter, progress: bool) -> list[tuple[ImageBatch, int]]:
     loader, is_uniform = create_repeatable_loader(loader)
-    samples: list[_Sample] = []
-    stored_cost, remaining_cost = 0, MAX_PIXELS * (1 if is_uniform else STREAM_SCAN_FACTOR)
-    stream = _iterate_samples(loader, adapter)
-    with tqdm(stream, "Reading surrogate data", unit="image", leave=False, disable=None if progress else True) as bar:
-        for sample in bar:
-            if (remaining_cost := remaining_cost - sample.cost) < 0:
+    reservoir = Reservoir(MAX_PIXELS, _get_image_cost, is_stratified=True)
+    remaining_cost = MAX_PIXELS if is_uniform else MAX_PIXELS * STREAM_SCAN_FACTOR
+    with tqdm(desc="Reading surrogate data", unit="image", leave=False, disable=None if progress else True) as bar:
+        for batch in _iterate_batches(loader, adapter):
+            images = batch[: remaining_cost // _get_image_cost(batch)]
+            reservoir.add(images[images.classes >= 0])  # Without ignored labels, such as -100.
+            bar.update(len(images))
+            if (remaining_cost := remaining_cost - len(batch) * _get_image_cost(batch)) < 0:
                 break
-            if sample.label < 0:  # An ignored label, such as -100.
-                continue
-            samples.append(sample)
-            if (stored_cost := stored_cost + sample.cost) > 2 * MAX_PIXELS:
-                samples, stored_cost = _select_samples(samples), MAX_PIXELS
-    return _select_samples(samples)
+    return reservoir.list_rows()
 
 
 def _resolve_class_count(labels: list[int], class_count: int | None) -> int:
@@ -150,7 +130,7 @@ def collect_data(loader: Iterable[Any], adapter: BatchAdapter, class_count: int 
     """Read ``loader`` once, under fixed seeds, so that random augmentation gives the same images in every run."""
     check_count("class_count", class_count, minimum=2)
     with seed_global_generators(0, torch.device("cuda" if torch.cuda.is_initialized() else "cpu")):
-        samples = _read_samples(loader, adapter, progress)
-    labels = [sample.label for sample in samples]
+        rows = _read_sample(loader, adapter, progress)
+    labels = [int(batch.classes[row]) for batch, row in rows]
     class_count = _resolve_class_count(labels, class_count)
-    return FittingData(_stack_images([sample.image for sample in samples]), torch.tensor(labels), class_count)
+    return FittingData(_stack_images([batch.x[row] for batch, row in rows]), torch.tensor(labels), class_count)

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from platformdirs import user_cache_path
+from torch import Tensor, nn
 
 from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.data.batch_fields import BatchReader, Key
 from usmm_lightning.models import Classifier, Ensemble
-from usmm_lightning.surrogates.cache import Weights, get_cache_directory, get_or_fit
 from usmm_lightning.surrogates.collection import FittingData, collect_data
 from usmm_lightning.surrogates.fitting import Schedule, fit_model
 from usmm_lightning.surrogates.members import (
@@ -29,6 +30,7 @@ from usmm_lightning.surrogates.members import (
 from usmm_lightning.utils.hashing import compute_hash
 from usmm_lightning.utils.pixels import Statistic, parse_channel_statistics
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators
+from usmm_lightning.utils.store import ResultStore
 
 # Part of every cache key. Increment it when a change to the fitting loop changes the fitted weights.
 CACHE_VERSION = 1
@@ -41,6 +43,12 @@ def _isolate_from_caller() -> Iterator[None]:
         yield
 
 
+def _create_store(cache_directory: str | os.PathLike[str] | None) -> ResultStore:
+    root = cache_directory or os.environ.get("USMM_CACHE_DIR") or user_cache_path("usmm_lightning", appauthor=False)
+    warning = "Every run and rank fits its surrogates again. Set USMM_CACHE_DIR or cache_directory to a writable one."
+    return ResultStore(Path(root).expanduser() / "surrogates", warning)
+
+
 def _compute_cache_key(model: Classifier, data: FittingData, schedule: Schedule, seed: int) -> str:
     """Hash the untrained ``model`` with the data and settings. The device is excluded, so that ranks share a key."""
     tensors = [*model.state_dict().values(), *(value for value in (model.mean, model.std) if value is not None)]
@@ -50,7 +58,7 @@ def _compute_cache_key(model: Classifier, data: FittingData, schedule: Schedule,
 
 def _fit_weights(
     model: Classifier, data: FittingData, schedule: Schedule, device: torch.device, progress: bool
-) -> Weights:
+) -> dict[str, Tensor]:
     fit_model(model, data, schedule, device, progress)
     weights = dict(model.state_dict())
     if not all(weight.isfinite().all() for weight in weights.values()):
@@ -72,11 +80,11 @@ def _fit_members(
         with seed_global_generators(derive_seed(seed, member.name, "initialization"), torch.device("cpu")):
             built.append(member.build(data))
     for model, schedule in built:
-        key = _compute_cache_key(model, data, schedule, seed)
+        get_key = partial(_compute_cache_key, model, data, schedule, seed)
         current_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
         with current_device, seed_global_generators(derive_seed(seed, model.name), device):
             fit = partial(_fit_weights, model, data, schedule, device, progress)
-            model.load_state_dict(get_or_fit(get_cache_directory(cache_directory), key, fit))
+            model.load_state_dict(_create_store(cache_directory).get_or_compute(get_key, fit))
         model.source = f"{model.source} on {len(data.labels)} images"
     # New wrappers hold no state from fitting, so a first run and a cached run return equal objects.
     return [Classifier(m.network, m.mean, m.std, m.size, name=m.name, source=m.source).eval() for m, _ in built]

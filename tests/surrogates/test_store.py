@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from usmm_lightning.surrogates.cache import get_cache_directory, get_or_fit
+from usmm_lightning.utils.store import ResultStore
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 
@@ -23,10 +23,8 @@ def start_process(target):
     return process
 
 
-def test_argument_overrides_environment_variable(tmp_path, monkeypatch):
-    monkeypatch.setenv("USMM_CACHE_DIR", str(tmp_path / "a"))
-    assert get_cache_directory(None).parent == tmp_path / "a"
-    assert get_cache_directory(tmp_path / "b").parent == tmp_path / "b"
+def get_or_fit(directory, fit, unwritable_warning=None):
+    return ResultStore(directory, unwritable_warning).get_or_compute(lambda: "key", fit)
 
 
 @pytest.mark.parametrize(
@@ -35,12 +33,12 @@ def test_argument_overrides_environment_variable(tmp_path, monkeypatch):
     ids=["truncated", "empty", "changed values"],
 )
 def test_corrupt_entry_is_refitted_and_replaced(tmp_path, corrupt):
-    get_or_fit(tmp_path, "key", create_weights)
-    path = tmp_path / "key.pt"
+    get_or_fit(tmp_path, create_weights)
+    (path,) = tmp_path.glob("*.result")
     path.write_bytes(corrupt(path.read_bytes()))
     with pytest.warns(UserWarning, match="corrupt"):
-        assert get_or_fit(tmp_path, "key", lambda: create_weights(2.0))["weight"][0] == 2
-    assert get_or_fit(tmp_path, "key", create_weights)["weight"][0] == 2
+        assert get_or_fit(tmp_path, lambda: create_weights(2.0))["weight"][0] == 2
+    assert get_or_fit(tmp_path, create_weights)["weight"][0] == 2
 
 
 @pytest.mark.parametrize("stage", ["fitting", "writing"])
@@ -54,13 +52,13 @@ def test_killed_process_leaves_no_entry_and_no_lock(tmp_path, stage):
 
     def run_child():
         os.fsync = truncate_and_kill
-        get_or_fit(tmp_path, "key", kill_process if stage == "fitting" else create_weights)
+        get_or_fit(tmp_path, kill_process if stage == "fitting" else create_weights)
 
     process = start_process(run_child)
     process.join()
     assert process.exitcode == -signal.SIGKILL
-    assert not (tmp_path / "key.pt").exists()
-    assert get_or_fit(tmp_path, "key", lambda: create_weights(2.0))["weight"][0] == 2
+    assert not list(tmp_path.glob("*.result"))
+    assert get_or_fit(tmp_path, lambda: create_weights(2.0))["weight"][0] == 2
 
 
 def test_concurrent_processes_fit_once(tmp_path):
@@ -69,14 +67,16 @@ def test_concurrent_processes_fit_once(tmp_path):
         time.sleep(0.3)
         return create_weights()
 
-    processes = [start_process(lambda: get_or_fit(tmp_path, "key", fit_slowly)) for _ in range(3)]
+    processes = [start_process(lambda: get_or_fit(tmp_path, fit_slowly)) for _ in range(3)]
     for process in processes:
         process.join()
     assert [process.exitcode for process in processes] == [0, 0, 0]
     assert len(list(tmp_path.glob("*.fitted"))) == 1
 
 
-def test_unwritable_directory_warns_and_fits(tmp_path):
+def test_unwritable_directory_is_an_error_or_the_given_warning(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.warns(UserWarning, match="USMM_CACHE_DIR"):
-        assert get_or_fit(tmp_path / "file" / "cache", "key", create_weights)["weight"][0] == 1
+    with pytest.raises(NotADirectoryError):
+        get_or_fit(tmp_path / "file" / "cache", create_weights)
+    with pytest.warns(UserWarning, match="Cannot write.* The remedy"):
+        assert get_or_fit(tmp_path / "file" / "cache", create_weights, "The remedy.")["weight"][0] == 1
