@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from tests.support import MEAN, STD, create_images, create_network, randomize_statistics
 from usmm_lightning import Classifier
+from usmm_lightning.freezing.compat import is_onednn_supported
 from usmm_lightning.freezing.convolution import FrozenConv
-from usmm_lightning.freezing.layer import is_onednn_supported
 from usmm_lightning.freezing.linear import FrozenLinear
 from usmm_lightning.freezing.winograd import WinogradConvolution
 from usmm_lightning.models.resize import resize, resize_by_matrices

@@ -1,21 +1,21 @@
 """A CPU convolution with packed weights, whose input gradient also runs as a forward convolution."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from usmm_lightning.freezing.layer import FrozenLayer, is_onednn_supported
-from usmm_lightning.freezing.packed import PackedConvolution
+from usmm_lightning.freezing.compat import PackedConvolution, is_onednn_supported
+from usmm_lightning.freezing.layer import FrozenLayer, Kernel
 from usmm_lightning.freezing.winograd import WinogradConvolution, is_winograd_faster
 
 # oneDNN's own input gradient is several times slower than its forward pass when it writes so few channels.
 MAX_PHASE_CHANNELS = 4
 
 
-def _select_kernel(weight: Tensor, bias: Tensor | None, x: Tensor, *geometry: Any) -> Callable[[Tensor], Tensor]:
+def _select_kernel(weight: Tensor, bias: Tensor | None, x: Tensor, *geometry: Any) -> Kernel:
     if geometry == ((1, 1), (1, 1), (1, 1), 1) and is_winograd_faster(weight, x):
         return WinogradConvolution(weight, bias)
     return PackedConvolution(weight, bias, *geometry)
@@ -29,13 +29,8 @@ def _dilate(x: Tensor, stride: tuple[int, ...], size: Sequence[int]) -> Tensor:
 
 
 class FrozenConv(FrozenLayer):
-    """Replaces ``conv``."""
-
-    _kernels: dict[str, Callable[[Tensor], Tensor]]
-
     def __init__(self, conv: nn.Conv2d) -> None:
-        super().__init__()
-        self.weight, self.bias = conv.weight, conv.bias
+        super().__init__(conv)
         self.in_channels, self.out_channels, self.groups = conv.in_channels, conv.out_channels, conv.groups
         self.kernel_size, self.stride, self.dilation = conv.kernel_size, conv.stride, conv.dilation
         self.padding = tuple(map(int, conv.padding))
@@ -46,24 +41,21 @@ class FrozenConv(FrozenLayer):
     def supports(conv: nn.Conv2d) -> bool:
         return is_onednn_supported(conv.weight) and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
 
-    def compute_output(self, x: Tensor) -> Tensor:
-        if "forward" not in self._kernels:
-            geometry = self.padding, self.stride, self.dilation, self.groups
-            self._kernels["forward"] = _select_kernel(self.weight, self.bias, x, *geometry)
-        return self._kernels["forward"](x)
+    def _create_forward_kernel(self, x: Tensor) -> Kernel:
+        return _select_kernel(self.weight, self.bias, x, self.padding, self.stride, self.dilation, self.groups)
 
     def compute_input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         if min(self._back_padding) >= 0:
             if self.stride == (1, 1):
-                return self._gradient_without_stride(gradient)
+                return self._compute_unstrided_gradient(gradient)
             if self.kernel_size == (1, 1):
-                return _dilate(self._gradient_without_stride(gradient), self.stride, shape[2:])
+                return _dilate(self._compute_unstrided_gradient(gradient), self.stride, shape[2:])
             if self.groups > 1 and gradient.dtype == torch.bfloat16:  # oneDNN's own takes 10 to 30 times as long.
                 sides = zip(shape[2:], self.padding, self._back_padding, strict=True)
                 size = [side + padding - back for side, padding, back in sides]
-                return self._gradient_without_stride(_dilate(gradient, self.stride, size))
+                return self._compute_unstrided_gradient(_dilate(gradient, self.stride, size))
         if self.in_channels <= MAX_PHASE_CHANNELS and (self.groups, self.dilation) == (1, (1, 1)):
-            return self._gradient_by_phase(gradient, shape)
+            return self._compute_phase_gradient(gradient, shape)
         like_input = torch.empty(shape, dtype=gradient.dtype, memory_format=torch.channels_last)
         arguments = self.stride, self.padding, self.dilation, False, (0, 0), self.groups
         result: Tensor = torch.ops.aten.convolution_backward(
@@ -71,14 +63,14 @@ class FrozenConv(FrozenLayer):
         )[0]
         return result
 
-    def _gradient_without_stride(self, gradient: Tensor) -> Tensor:
+    def _compute_unstrided_gradient(self, gradient: Tensor) -> Tensor:
         if "backward" not in self._kernels:
             weight = self.weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
             geometry = self._back_padding, (1, 1), self.dilation, self.groups
             self._kernels["backward"] = _select_kernel(weight, None, gradient, *geometry)
         return self._kernels["backward"](gradient)
 
-    def _gradient_by_phase(self, gradient: Tensor, shape: torch.Size) -> Tensor:
+    def _compute_phase_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         """Each offset within the stride is an ordinary convolution of the gradient; compute all, then interleave."""
         (stride_y, stride_x), (height, width) = self.stride, self.kernel_size
         if "backward" not in self._kernels:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from usmm_lightning.freezing import compat
 from usmm_lightning.freezing.convolution import FrozenConv
 from usmm_lightning.freezing.linear import FrozenLinear
 
@@ -46,14 +46,14 @@ class _ReadCounter(TorchFunctionMode):
         self._alive: list[Any] = []  # so that no id is reused
 
     def record(self, values: Any) -> None:
-        tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in compat.tree_leaves(values) if isinstance(leaf, Tensor)]
         self.count.update(map(id, tensors))
         self._alive += tensors
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.branches_on_values |= getattr(func, "__name__", "") in _READS_VALUES
-        if result is None or any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+        if result is None or any(isinstance(leaf, Tensor) for leaf in compat.tree_leaves(result)):
             self.record((args, kwargs))
         return result
 
@@ -103,16 +103,16 @@ def compute_folding(pairs: Sequence[tuple[Any, Any]]) -> list[tuple[Tensor, Tens
         values = zip((getattr(layer, name) for layer in layers), means, strict=True)
         return [torch.full_like(mean, default) if value is None else value for value, mean in values]
 
-    variances = torch._foreach_add([norm.running_var for norm in norms], [norm.eps for norm in norms])
-    scales = torch._foreach_mul(torch._foreach_rsqrt(variances), get_values(norms, "weight", 1))
-    shifts = torch._foreach_sub(get_values(norms, "bias", 0), torch._foreach_mul(means, scales))
+    variances = compat.foreach_add([norm.running_var for norm in norms], [norm.eps for norm in norms])
+    scales = compat.foreach_mul(compat.foreach_rsqrt(variances), get_values(norms, "weight", 1))
+    shifts = compat.foreach_sub(get_values(norms, "bias", 0), compat.foreach_mul(means, scales))
     return [
         (scale.view(-1, 1, 1, 1), shift if conv.bias is None else shift + conv.bias * scale)
         for conv, scale, shift in zip(convs, scales, shifts, strict=True)
     ]
 
 
-def rewrite_layers(network: nn.Module, pairs: Pairs, dtype: torch.dtype, device: torch.device) -> nn.Module:
+def rewrite_layers(network: nn.Module, pairs: Pairs, dtype: torch.dtype, device: torch.device) -> None:
     """Fold ``pairs``, cast, and swap in layers that are faster for input gradients. Changes ``network``."""
     swaps: dict[nn.Module, nn.Module] = {}
     layers: list[tuple[Any, Any]] = [(network.get_submodule(conv), network.get_submodule(norm)) for conv, norm in pairs]
@@ -121,7 +121,7 @@ def rewrite_layers(network: nn.Module, pairs: Pairs, dtype: torch.dtype, device:
         swaps[norm] = norm.get_submodule("act") if _is_unmodified(norm, _NORMS_WITH_ACTIVATION) else nn.Identity()
     network.to(device=device, dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
     # Without AMX, torch's bf16 attention kernel takes three times as long as the plain products.
-    slow_fused_attention = (device.type, dtype) == ("cpu", torch.bfloat16) and not torch.cpu._is_amx_tile_supported()
+    slow_fused_attention = (device.type, dtype) == ("cpu", torch.bfloat16) and not compat.has_amx()
     for module in network.modules():
         for kind, frozen in _FROZEN.items():
             if _is_unmodified(module, {kind}) and frozen.supports(module):
@@ -132,4 +132,3 @@ def rewrite_layers(network: nn.Module, pairs: Pairs, dtype: torch.dtype, device:
         for name, child in parent._modules.items():
             if child in swaps:
                 parent._modules[name] = swaps[child]
-    return network

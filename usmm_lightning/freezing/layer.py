@@ -1,44 +1,41 @@
 """What the CPU's frozen layers share: packed weights, and an input gradient that needs no saved input."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-
-def is_onednn_supported(weight: Tensor) -> bool:
-    return (
-        weight.device.type == "cpu"
-        and weight.dtype in (torch.float32, torch.bfloat16)
-        and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
-        and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    )
+type Kernel = Callable[[Tensor], Tensor]
 
 
 class FrozenLayer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, layer: nn.Conv2d | nn.Linear) -> None:
         super().__init__()
-        self._kernels: dict[str, Any] = {}  # packed on first use
+        self.weight, self.bias = layer.weight, layer.bias
+        self._kernels: dict[str, Kernel] = {}  # packed on first use
 
     def clear_packed_weights(self) -> None:
         self._kernels.clear()
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = _Apply.apply(x, self)
+        if "forward" not in self._kernels:
+            self._kernels["forward"] = self._create_forward_kernel(x)
+        result: Tensor = _FrozenFunction.apply(x, self)
         return result
 
-    def compute_output(self, x: Tensor) -> Tensor:
+    def _create_forward_kernel(self, x: Tensor) -> Kernel:
         raise NotImplementedError
 
     def compute_input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         raise NotImplementedError
 
 
-class _Apply(torch.autograd.Function):
+class _FrozenFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: FrozenLayer) -> Tensor:
         ctx.layer, ctx.shape = layer, x.shape
-        return layer.compute_output(x)
+        return layer._kernels["forward"](x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]

@@ -3,16 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from usmm_lightning.freezing.layer import FrozenLayer, is_onednn_supported
-
-# The rows that weights are laid out for. Any number works with that layout.
-TYPICAL_ROWS = 1024
+from usmm_lightning.freezing.compat import PackedLinear, is_onednn_supported
+from usmm_lightning.freezing.layer import FrozenLayer
 
 
 class FrozenLinear(FrozenLayer):
     def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
+        super().__init__(linear)
         self.in_features, self.out_features = linear.in_features, linear.out_features
 
     @staticmethod
@@ -20,16 +17,10 @@ class FrozenLinear(FrozenLayer):
         # Without AVX-512 it is no faster than torch's own, and the packed copies would only cost memory.
         return is_onednn_supported(linear.weight) and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
-    def _multiply(self, x: Tensor, direction: str, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if direction not in self._kernels:
-            self._kernels[direction] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(
-            x.contiguous(), self._kernels[direction], bias, "none", [], ""
-        )
-        return result.detach()  # No longer a view, so the next layer may work on it in place.
-
-    def compute_output(self, x: Tensor) -> Tensor:
-        return self._multiply(x, "forward", self.weight, self.bias)
+    def _create_forward_kernel(self, x: Tensor) -> PackedLinear:
+        return PackedLinear(self.weight, self.bias)
 
     def compute_input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
-        return self._multiply(gradient, "backward", self.weight.T, None)
+        if "backward" not in self._kernels:
+            self._kernels["backward"] = PackedLinear(self.weight.T, None)
+        return self._kernels["backward"](gradient)

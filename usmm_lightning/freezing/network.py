@@ -1,6 +1,9 @@
 """The fast path: a private copy of a network, rebuilt for input gradients and checked against the original."""
 
 import copy
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -9,10 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from usmm_lightning.freezing.compat import has_native_cpu_bfloat16
 from usmm_lightning.freezing.folding import Pairs, find_foldable_pairs, rewrite_layers
 from usmm_lightning.freezing.layer import FrozenLayer
 from usmm_lightning.utils.modules import enable_recurrent_backward, get_parameter_dtype
 from usmm_lightning.utils.scores import extract_scores
+
+logger = logging.getLogger(__name__)
 
 # How far a rebuilt network's output may lie from the original's, relative to its norm.
 EXACT_TOLERANCE, TF32_TOLERANCE, HALF_TOLERANCE = 1e-3, 2e-2, 0.2
@@ -25,11 +31,7 @@ def get_native_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
-        native = (
-            device.type == "cpu"
-            and torch.cpu._is_avx512_bf16_supported()
-            and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        )
+        native = device.type == "cpu" and has_native_cpu_bfloat16()
     return torch.bfloat16 if native else torch.float32
 
 
@@ -69,25 +71,31 @@ def _create_probe(shape: torch.Size) -> Tensor:
     return (128 * (smooth + torch.rand(1, *shape, generator=generator))).ceil() / 256
 
 
-def _run_probe(variant: Variant, probe: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The scores and an input gradient, on the CPU."""
+def _run_probe(variant: Variant, probe: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the scores and an input gradient, on the CPU."""
     x = probe.clone().requires_grad_()
-    try:
-        with enable_recurrent_backward(variant.network, x):
-            scores = extract_scores(variant(x.clone()), 1)
-        (gradient,) = torch.autograd.grad(scores[0, 0], x)
-    except Exception:  # Any layer may reject a layout or dtype, in any way; a slower variant then runs.
-        return None
+    with enable_recurrent_backward(variant.network, x):
+        scores = extract_scores(variant(x.clone()), len(x))
+    (gradient,) = torch.autograd.grad(scores[:, 0].sum(), x)
     return scores.detach().cpu().double(), gradient.cpu().double().flatten()
 
 
-def _outputs_match(variant: Variant, probe: Tensor, expected: tuple[Tensor, Tensor]) -> bool:
-    if (actual := _run_probe(variant, probe)) is None:
-        return False
+def _check_variant(variant: Variant, probe: Tensor, expected_scores: Tensor, expected_gradient: Tensor) -> None:
+    scores, gradient = _run_probe(variant, probe)
     tolerance = HALF_TOLERANCE if variant.dtype.itemsize < 4 else EXACT_TOLERANCE if probe.is_cpu else TF32_TOLERANCE
-    gradients_match = actual[1] @ expected[1] >= MIN_GRADIENT_COSINE * actual[1].norm() * expected[1].norm()
-    scores_match = (actual[0] - expected[0]).norm() <= tolerance * expected[0].norm()
-    return bool(scores_match and gradients_match and actual[1].any() == expected[1].any())
+    if not (scores - expected_scores).norm() <= tolerance * expected_scores.norm():
+        raise ValueError(f"its scores differ from the model's by more than {tolerance} of their norm")
+    is_aligned = gradient @ expected_gradient >= MIN_GRADIENT_COSINE * gradient.norm() * expected_gradient.norm()
+    if not is_aligned or gradient.any() != expected_gradient.any():
+        raise ValueError(f"its input gradient has a cosine below {MIN_GRADIENT_COSINE} with the model's")
+
+
+@contextmanager
+def _log_failure(description: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Any layer may reject a layout or dtype, in any way.
+        logger.info("%s is not used: %r", description, error)
 
 
 class OptimizedNetwork(nn.Module):
@@ -131,32 +139,34 @@ class OptimizedNetwork(nn.Module):
     def _build_variant(self, device: torch.device, shape: torch.Size, input_dtype: torch.dtype) -> Variant:
         own_dtype = get_parameter_dtype(self.source)
         plain = Variant(self._create_plain_network(device), own_dtype or input_dtype, torch.contiguous_format)
-        if own_dtype is None:  # A function hides its weights, so they can be neither cast nor folded.
-            return plain
-        probe = _create_probe(shape).to(device, own_dtype)
-        if (expected := _run_probe(plain, probe)) is None:
-            return plain
-        key = (device, find_foldable_pairs(plain.network, probe.clone()))
-        if key in self._variants_by_folding and _outputs_match(self._variants_by_folding[key], probe, expected):
-            return self._variants_by_folding[key]
-        requested_dtype = self.dtype or (get_native_dtype(device) if own_dtype == torch.float32 else own_dtype)
-        forms = ((True, torch.channels_last), (False, torch.channels_last), (False, torch.contiguous_format))
-        for dtype, (rewritten, layout) in product(dict.fromkeys([requested_dtype, own_dtype]), forms):
-            try:
-                network = self._copy_source()
-                if rewritten:
-                    network = rewrite_layers(network, key[1], dtype, device)
-                else:
-                    network.to(device=device, dtype=dtype, memory_format=layout)  # type: ignore[call-overload]
-            except (RuntimeError, TypeError):  # For example, weights of five dimensions have no channels-last form.
-                continue
-            if _outputs_match(variant := Variant(network, dtype, layout), probe, expected):
-                for layer in variant.layers:  # A batch needs other layouts than the probe's single image.
-                    layer.clear_packed_weights()
-                self._register_variant(variant, key[1] if rewritten else frozenset())
-                self._variants_by_folding[key] = variant
-                return variant
+        if own_dtype is not None:  # A function hides its weights, so they can be neither cast nor folded.
+            with _log_failure("A fast copy"):
+                return self._find_fast_variant(plain, _create_probe(shape).to(device, own_dtype)) or plain
         return plain
+
+    def _find_fast_variant(self, plain: Variant, probe: Tensor) -> Variant | None:
+        expected, device = _run_probe(plain, probe), probe.device
+        pairs = find_foldable_pairs(plain.network, probe.clone())
+        if variant := self._variants_by_folding.get((device, pairs)):
+            with _log_failure("The copy for another image size"):
+                _check_variant(variant, probe, *expected)
+                return variant
+        fastest_dtype = self.dtype or (get_native_dtype(device) if plain.dtype == torch.float32 else plain.dtype)
+        forms = ((True, torch.channels_last), (False, torch.channels_last), (False, torch.contiguous_format))
+        for dtype, (is_rewritten, layout) in product(dict.fromkeys([fastest_dtype, plain.dtype]), forms):
+            with _log_failure(f"The copy with {dtype=}, {layout=} and {is_rewritten=}"):
+                variant = Variant(self._copy_source(), dtype, layout)
+                if is_rewritten:
+                    rewrite_layers(variant.network, pairs, dtype, device)
+                else:
+                    variant.network.to(device=device, dtype=dtype, memory_format=layout)  # type: ignore[call-overload]
+                _check_variant(variant, probe, *expected)
+                for layer in variant.layers:  # A batch needs other layouts than the probe.
+                    layer.clear_packed_weights()
+                self._register_variant(variant, pairs if is_rewritten else frozenset())
+                self._variants_by_folding[device, pairs] = variant
+                return variant
+        return None
 
 
 class FrozenNetwork(OptimizedNetwork):

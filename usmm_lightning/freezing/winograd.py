@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from usmm_lightning.freezing.packed import PackedConvolution
+from usmm_lightning.freezing.compat import PackedConvolution
 
 _INPUT = [
     [4, 0, -5, 0, 1, 0],

@@ -17,12 +17,7 @@ from usmm_lightning.loading.specification import load_network
 from usmm_lightning.models.defenses import apply_defense
 from usmm_lightning.models.heap import HeapAnchor
 from usmm_lightning.models.identity import compute_identity
-from usmm_lightning.models.outputs import (
-    compute_preactivation_scores,
-    has_affine_output,
-    may_be_probabilities,
-    to_logits,
-)
+from usmm_lightning.models.outputs import OutputFormat, compute_preactivation_scores, probe_output_format, to_logits
 from usmm_lightning.models.resize import resize
 from usmm_lightning.utils.hashing import compute_hash
 from usmm_lightning.utils.modules import Function, ModuleCall, enable_recurrent_backward, get_parameter_dtype
@@ -40,11 +35,10 @@ FP16_LOSS_SCALE = 256.0
 
 
 @dataclass
-class RuntimeState:
-    """What a ``Classifier`` has found out by running. It is no part of the model's identity."""
+class CallCache:
+    """What a ``Classifier`` keeps between calls, so that it need not find it again. It is no part of its identity."""
 
-    class_count: int = 0
-    outputs_probabilities: bool | None = None
+    output_format: OutputFormat | None = None
     channels_last: bool = True
     anchor: HeapAnchor = field(default_factory=HeapAnchor)
     constants: dict[object, Tensor] = field(default_factory=dict)
@@ -76,6 +70,18 @@ class Classifier(nn.Module):
         name: Its name in reports.
         source: Where its weights came from, for reports.
         defense: A pixels-to-pixels module that runs before resizing, such as ``JPEG()``.
+
+    Raises:
+        TypeError: If ``module`` is not callable.
+        ValueError: If only one of ``mean`` and ``std`` is given, or ``std`` is not positive.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> network = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 10))
+        >>> model = Classifier(network, mean=0.5, std=0.25, size=8, classes=[7, 2])
+        >>> model(torch.rand(4, 3, 32, 32)).shape
+        torch.Size([4, 2])
     """
 
     def __init__(
@@ -102,20 +108,17 @@ class Classifier(nn.Module):
         self.name, self.source = name or type(module).__name__, source
         self.defense = defense
         self.fit_to_classes = False  # Set on published models, which are fitted to the user's classes if those differ.
-        self.runtime = RuntimeState()
+        self._call_cache = CallCache()
+
+    @property
+    def output_format(self) -> OutputFormat:
+        """What the network's outputs are, which the first forward pass finds."""
+        return self._call_cache.output_format or OutputFormat(0, False)
 
     @property
     def class_count(self) -> int:
-        """The width of the last forward pass's logits; 0 before the first."""
-        return self.runtime.class_count
-
-    @class_count.setter
-    def class_count(self, value: int) -> None:
-        self.runtime.class_count = value
-
-    @property
-    def outputs_probabilities(self) -> bool:
-        return bool(self.runtime.outputs_probabilities)
+        """The number of logits. Before the first forward pass it is 0, unless there is a class map."""
+        return self.output_format.class_count if self.classes is None else len(self.classes)
 
     @staticmethod
     def pretrained(name: str, **options: Any) -> "Classifier":
@@ -125,6 +128,12 @@ class Classifier(nn.Module):
             name: A timm, torchvision or Hugging Face name, a ``usmm fit`` checkpoint, ``ARCHITECTURE@WEIGHTS``, or
                 ``FILE.py:CLASS@WEIGHTS``.
             options: ``Classifier`` arguments, such as ``classes`` or ``size``. They replace the weights' own.
+
+        Returns:
+            The model, in eval mode.
+
+        Raises:
+            ValueError: If ``name`` is unknown, or its weights do not fit or have no classification head.
         """
         if isinstance(size := options.get("size"), int):
             check_count("size", size)
@@ -151,7 +160,11 @@ class Classifier(nn.Module):
     def frozen(self, dtype: torch.dtype | None = None) -> "Classifier":
         """A private, fast, eval-only copy, for making examples. It runs on whichever device its input is on.
 
-        With no ``dtype`` it uses bfloat16 where the hardware has that natively, and otherwise the weights' precision.
+        Args:
+            dtype: Its precision: by default bfloat16 where the hardware has that natively, and otherwise the weights'.
+
+        Returns:
+            The copy, or this model, with a warning, if it cannot be copied.
         """
         if isinstance(self.module, FrozenNetwork) and dtype is None:
             return self
@@ -165,7 +178,7 @@ class Classifier(nn.Module):
     def replace_module(self, module: nn.Module) -> "Classifier":
         """Return a classifier with the same preprocessing around ``module``."""
         result = copy.copy(self)
-        result._modules, result.runtime = self._modules | {"module": module}, RuntimeState()
+        result._modules, result._call_cache = self._modules | {"module": module}, CallCache()
         return result
 
     @property
@@ -214,13 +227,13 @@ class Classifier(nn.Module):
         if self.mean is None or self.std is None:
             return x
         mean, std = (
-            self.runtime.get_constant((name, x.device, x.dtype, x.shape[1]), partial(broadcast_statistic, value, x))
+            self._call_cache.get_constant((name, x.device, x.dtype, x.shape[1]), partial(broadcast_statistic, value, x))
             for name, value in (("mean", self.mean), ("std", self.std))
         )
         return (x - mean).div_(std)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, runtime = self._preprocess(x), self.runtime
+        x = self._preprocess(x)
         if isinstance(self.module, OptimizedNetwork):
             network, dtype = (variant := self.module.get_variant(x)).network, variant.dtype
         else:
@@ -230,28 +243,29 @@ class Classifier(nn.Module):
             x = _scale_gradient(x, 1 / FP16_LOSS_SCALE)
         x = x.to(dtype)
         with enable_recurrent_backward(network, x):
-            if not runtime.outputs_probabilities:
-                scores = extract_scores(self._run(x), len(x))
-            if runtime.outputs_probabilities is None:
-                runtime.outputs_probabilities = may_be_probabilities(scores) and not (
-                    scores.shape[1] == 1 and has_affine_output(self.module, x)
-                )
-            logits = to_logits(compute_preactivation_scores(self._run, x) if runtime.outputs_probabilities else scores)
+            logits = self._compute_logits(x)
         if x.requires_grad and x.is_cpu and type(x) is Tensor and not torch.compiler.is_compiling():
-            runtime.anchor.update()
+            self._call_cache.anchor.update()
         if self.classes is not None:
             logits = self._select_classes(logits, self.classes)
-        runtime.class_count = logits.shape[1]
         return _scale_gradient(logits, FP16_LOSS_SCALE) if dtype == torch.float16 else logits
+
+    def _compute_logits(self, x: Tensor) -> Tensor:
+        if self.output_format.is_probability:
+            return to_logits(compute_preactivation_scores(self._run, x))
+        scores = extract_scores(self._run(x), len(x))
+        if max(2, scores.shape[1]) != self.output_format.class_count:  # The first pass, or the head was replaced.
+            self._call_cache.output_format = probe_output_format(self.module, x, scores)
+        return self._compute_logits(x) if self.output_format.is_probability else to_logits(scores)
 
     def _run(self, x: Tensor) -> Any:
         # A CPU's convolutions follow their input's layout, so even a model that is not frozen gains from this one.
-        if self.runtime.channels_last and x.requires_grad and x.is_cpu:
+        if self._call_cache.channels_last and x.requires_grad and x.is_cpu:
             try:
                 return self.module(x.contiguous(memory_format=torch.channels_last))
             except RuntimeError:  # view() may reject it; any other error comes again below.
-                self.runtime.channels_last = False
-        return self.module(x.contiguous() if x.requires_grad and not self.runtime.channels_last else x)
+                self._call_cache.channels_last = False
+        return self.module(x.contiguous() if x.requires_grad and not self._call_cache.channels_last else x)
 
     def _select_classes(self, logits: Tensor, classes: Tensor) -> Tensor:
         def create() -> Tensor:
@@ -259,7 +273,7 @@ class Classifier(nn.Module):
                 raise ValueError(f"classes must be outputs of {self.name}, from 0 to {logits.shape[1] - 1}.")
             return classes.to(logits.device)
 
-        return logits.index_select(1, self.runtime.get_constant((logits.device, logits.shape[1]), create))
+        return logits.index_select(1, self._call_cache.get_constant((logits.device, logits.shape[1]), create))
 
 
 def create_classifier(network: LoadedNetwork, **overrides: Any) -> Classifier:

@@ -40,6 +40,14 @@ class JPEG(Defense):
 
     Args:
         quality: The JPEG quality, from 1 to 100.
+
+    Raises:
+        ValueError: If ``quality`` is out of range, or, on a call, the images have neither 1 nor 3 channels.
+
+    Example:
+        >>> import torch
+        >>> JPEG(quality=50)(torch.rand(2, 3, 16, 16)).shape
+        torch.Size([2, 3, 16, 16])
     """
 
     def __init__(self, quality: int = 75) -> None:
@@ -63,6 +71,14 @@ class BitDepth(Defense):
 
     Args:
         bits: The number of bits kept, from 1 to 8. With 3, white becomes 224/255.
+
+    Raises:
+        ValueError: If ``bits`` is out of range.
+
+    Example:
+        >>> import torch
+        >>> 255 * BitDepth(bits=3)(torch.ones(1, 1, 1, 1))
+        tensor([[[[224.]]]])
     """
 
     def __init__(self, bits: int = 3) -> None:
@@ -83,6 +99,14 @@ class RandomResizePad(Defense):
     Args:
         ratio: The side of the padded image, relative to the input's.
         keep_size: Whether to resize the result back, which networks with a fixed input size need.
+
+    Raises:
+        ValueError: If ``ratio`` is outside [1, 4].
+
+    Example:
+        >>> import torch
+        >>> RandomResizePad(ratio=1.5, keep_size=False)(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 3, 12, 12])
     """
 
     def __init__(self, ratio: float = 331 / 299, keep_size: bool = True) -> None:
@@ -114,6 +138,14 @@ class GaussianSmoothing(Defense):
     Args:
         sigma: The standard deviation, in pixels.
         kernel_size: The odd side of the filter; by default it spans 3 sigma in each direction.
+
+    Raises:
+        ValueError: If ``sigma`` is not positive, or ``kernel_size`` is not odd and positive.
+
+    Example:
+        >>> import torch
+        >>> GaussianSmoothing(sigma=1)(torch.tensor([[[[0.0, 1.0]]]]))
+        tensor([[[[0.3775, 0.6225]]]])
     """
 
     def __init__(self, sigma: float = 1.0, kernel_size: int | None = None) -> None:

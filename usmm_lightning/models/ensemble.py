@@ -37,6 +37,18 @@ class Ensemble(Classifier):
             ``"gradients"`` it differentiates each member's loss, and averages the gradients after dividing each by
             its mean absolute value.
         name: Its name in reports.
+
+    Raises:
+        ValueError: If there is no model, ``weights`` or ``reduction`` is invalid, or, on a call, the members have
+            different numbers of classes.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> members = [nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 10)) for _ in range(2)]
+        >>> ensemble = Ensemble(members, weights=[3, 1])
+        >>> ensemble.weights, ensemble(torch.rand(4, 3, 8, 8)).shape
+        ((0.75, 0.25), torch.Size([4, 10]))
     """
 
     def __init__(
@@ -63,10 +75,6 @@ class Ensemble(Classifier):
         counts = [member.class_count for member in self.members]
         _check_class_counts(counts)
         return max(counts)
-
-    @class_count.setter
-    def class_count(self, value: int) -> None:
-        pass
 
     def _replace_members(self, members: Sequence[nn.Module]) -> "Ensemble":
         ensemble = Ensemble(members, reduction=self.reduction, name=self.name)

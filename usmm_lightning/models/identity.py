@@ -26,6 +26,7 @@ _SCALARS = (type(None), type(...), bool, int, float, complex, str, bytes, range,
 _TORCH_SCALARS = (torch.dtype, torch.device, torch.memory_format, torch.layout, torch.qscheme)
 # State that does not affect an eval-mode output: the mode, and Lightning's bookkeeping.
 _IGNORED_ATTRIBUTES = {"training", "_trainer", "_fabric", "_device", "_current_fx_name", "_metric_attributes"}
+_IGNORED_ATTRIBUTES |= {"_call_cache"}  # Classifier's
 
 
 class Identity(NamedTuple):
@@ -60,11 +61,7 @@ def _get_parts(value: Any) -> list[Any] | None:
         if isinstance(original := value._modules.get("_orig_mod"), nn.Module):  # torch.compile's wrapper
             return [original]
         # Hooks are keyed by a process-wide counter, so only their order counts.
-        items = (
-            (k, v)
-            for k, v in vars(value).items()
-            if k not in _IGNORED_ATTRIBUTES and type(v).__name__ != "RuntimeState"
-        )
+        items = ((k, v) for k, v in vars(value).items() if k not in _IGNORED_ATTRIBUTES)
         return [type(value), *((k, list(v.values()) if "_hooks" in k and isinstance(v, dict) else v) for k, v in items)]
     if isinstance(value, Mapping):
         return [part for item in value.items() for part in item]
@@ -118,7 +115,8 @@ def compute_identity(model: object) -> Identity:
             if not isinstance(value, tuple):  # Equal tuples may or may not be one object.
                 visited[id(value)] = len(visited), value
             if isinstance(value, Tensor):
-                weights += [value] * (isinstance(value, nn.Parameter) or value.is_quantized)
+                if isinstance(value, nn.Parameter) or value.is_quantized:
+                    weights.append(value)
                 is_lazy = nn.parameter.is_lazy(value) or value.is_meta
                 token, is_complete = "" if is_lazy else compute_hash([value]), is_complete and not is_lazy
             else:

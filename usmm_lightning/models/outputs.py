@@ -1,7 +1,7 @@
 """Turning a model's scores, which may be probabilities, into logits."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,10 +21,6 @@ def _sum_to_one(scores: Tensor) -> Tensor:
     return (scores.amin(1, keepdim=True) >= 0) & ((scores.sum(1, keepdim=True) - 1).abs() <= tolerance)
 
 
-def may_be_probabilities(scores: Tensor) -> bool:
-    return bool((((scores >= 0) & (scores <= 1)) if scores.shape[1] == 1 else _sum_to_one(scores)).all())
-
-
 class _ActivationRecorder(TorchFunctionMode):
     """Records the last softmax or sigmoid, whose input keeps the gradient that a saturated output has lost."""
 
@@ -40,11 +36,21 @@ class _ActivationRecorder(TorchFunctionMode):
         return result
 
 
-def has_affine_output(model: Callable[[Tensor], Any], x: Tensor) -> bool:
-    """A single logit can lie in [0, 1] by chance, but unlike a probability it comes from an affine layer."""
+class OutputFormat(NamedTuple):
+    class_count: int
+    is_probability: bool
+
+
+def probe_output_format(model: Callable[[Tensor], Any], x: Tensor, scores: Tensor) -> OutputFormat:
+    """``scores`` is ``model(x)``."""
+    if scores.shape[1] > 1:
+        return OutputFormat(scores.shape[1], bool(_sum_to_one(scores).all()))
+    if not ((scores >= 0) & (scores <= 1)).all():
+        return OutputFormat(2, False)
+    # A single logit can lie in [0, 1] by chance, but unlike a probability it comes from an affine layer.
     with _ActivationRecorder() as recorder, torch.no_grad():
         model(x.clone())
-    return bool(recorder.ends_affine)
+    return OutputFormat(2, not recorder.ends_affine)
 
 
 def compute_preactivation_scores(model: Callable[[Tensor], Any], x: Tensor) -> Tensor:

@@ -39,4 +39,4 @@ def probe_model(model: Classifier, x: Tensor) -> ModelProperties:
         has_own_generator = differs and not is_equal(run(x[:2]))
     except (RuntimeError, ValueError):  # It may need the loader's batch size; any other error is raised again.
         logits, differs, has_own_generator = run(x), True, False
-    return ModelProperties(len(logits), model.outputs_probabilities, has_own_generator or any(draws), differs)
+    return ModelProperties(len(logits), model.output_format.is_probability, has_own_generator or any(draws), differs)
