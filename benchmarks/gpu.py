@@ -1,12 +1,13 @@
-"""Speed on a CUDA GPU beside torchattack, with random weights and no network. `--device cpu --quick` rehearses it."""
+"""Speed on a CUDA GPU beside torchattack, and an audit from an empty cache. `--device cpu --quick` rehearses it."""
 
 import argparse
 import copy
+import os
 import statistics
+import tempfile
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
 import torch
 import torch.nn.functional as F
 import torchattack
@@ -15,7 +16,7 @@ from timing import SMALL, create_labelled_batch, random_batch, random_model
 from torch.utils.data import DataLoader, TensorDataset
 from trainers import Module, create_trainer, synchronize
 
-from usmm_lightning import USMM, StrongTransfer, USMMCallback, fit_surrogates
+from usmm_lightning import USMM, Classifier, StrongTransfer, USMMCallback, fit_surrogates, transfer_report
 from usmm_lightning.data.image_files import load_images
 from usmm_lightning.data.listing import list_images
 
@@ -96,38 +97,62 @@ def measure_training(arguments):
         }
 
 
-def load_split(directory: Path, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+def load_split(directory: Path, count: int) -> TensorDataset:
+    """At most ``count`` images, spread evenly over the classes."""
     records = list_images(directory, 10).records
-    records = records[:: max(1, len(records) // count)]
-    return load_images([record.path for record in records], (32, 32)), torch.tensor([r.label for r in records])
+    records = records[:: max(1, len(records) // count)][:count]
+    images = load_images([record.path for record in records], (32, 32))
+    return TensorDataset(images, torch.tensor([record.label for record in records]))
 
 
-def measure_precision(arguments):
-    """Transfer success in % at 8/255, between two small networks fitted to CIFAR-10."""
-    if arguments.data is None:
+def measure_audit(arguments):
+    """The default audit at 4/255 from an empty cache, then transfer success in % from its pool, by search dtype."""
+    if arguments.data is None or arguments.victim is None:
+        yield {"skipped": "it needs --data and --victim"}
         return
-    device, count = arguments.device, 100 if arguments.quick else 5000
-    train_loader = DataLoader(TensorDataset(*load_split(arguments.data / "train", 2 * count)), 500)
-    surrogate, victim, *_ = fit_surrogates(train_loader, role="training", device=device).values()
-    x, y = (tensor.to(device) for tensor in load_split(arguments.data / "test", count))
-    for attack in (USMM(eps="8/255", copies=3), StrongTransfer(eps="8/255")):
-        row = {"attack": type(attack).__name__, "n": len(x)}
+    device, victim = arguments.device, Classifier.pretrained(arguments.victim)
+    train_loader = DataLoader(load_split(arguments.data / "train", 50 if arguments.quick else 50_000), 500)
+    test_loader = DataLoader(load_split(arguments.data / "test", 10 if arguments.quick else 1000), 250)
+    options = {"surrogate_data": train_loader, "eps": "4/255", "accelerator": device.type, "progress": False}
+    if arguments.quick:
+        options["attack"] = "fgsm"
+    for cache in ("empty", "filled"):
+        start = synchronize(device)
+        headline = transfer_report(test_loader, surrogates="auto", victims={"victim": victim}, **options).headlines[0]
+        row = {"cache": cache, "n": len(test_loader.dataset), "seconds": synchronize(device) - start}
+        yield row | {"clean %": 100 * headline.clean_accuracy, "robust %": 100 * headline.robust_accuracy}
+    surrogate = fit_surrogates(train_loader, device=device, progress=False)["auto_ensemble"]
+    x, y = (t.to(device) for t in load_split(arguments.data / "test", 10 if arguments.quick else 5000).tensors)
+    for preset in (USMM, StrongTransfer):
+        attack = preset(eps="4/255", steps=1 if arguments.quick else 10, copies=3)
+        row = {"attack": preset.__name__, "n": len(x)}
         for dtype in (torch.float32, torch.bfloat16):
-            predictions = victim.to(device)(attack(surrogate.frozen(dtype), x, y)).argmax(1)
-            row[str(dtype)] = 100 * (predictions != y).float().mean().item()
+            examples = attack(surrogate.frozen(dtype), x, y)
+            with torch.no_grad():
+                row[str(dtype)] = 100 * (victim.to(device)(examples).argmax(1) != y).float().mean().item()
         yield row
 
 
-TABLES = {"passes": measure_passes, "training": measure_training, "precision": measure_precision}
+def format_row(row: dict[str, object]) -> str:
+    return " | ".join(
+        f"{name}: {round(value, 2) if isinstance(value, float) else value}" for name, value in row.items()
+    )
+
+
+TABLES = {"passes": measure_passes, "training": measure_training, "audit": measure_audit}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
-    parser.add_argument("--data", type=Path, help="CIFAR-10's train and test directories, for the precision table")
+    parser.add_argument("tables", nargs="*", choices=list(TABLES), help="all by default")
+    parser.add_argument("--data", type=Path, help="the directory of CIFAR-10's train and test directories")
+    parser.add_argument("--victim", help="the audited model, in any form of the command line, such as FILE.py:NAME")
     parser.add_argument("--device", type=torch.device, default=torch.device("cuda"))
     parser.add_argument("--quick", action="store_true", help="only the small network, at small sizes")
     arguments = parser.parse_args()
     print(torch.cuda.get_device_name() if arguments.device.type == "cuda" else "CPU", "torch", torch.__version__)
-    for table in arguments.tables or TABLES:
-        frame = pd.DataFrame(TABLES[table](arguments))
-        print(f"\n{TABLES[table].__doc__}\n{frame.round(2).to_string(index=False, na_rep='')}", flush=True)
+    with tempfile.TemporaryDirectory() as cache_directory:
+        os.environ["USMM_CACHE_DIR"] = cache_directory
+        for table in arguments.tables or TABLES:
+            print(TABLES[table].__doc__, flush=True)
+            for row in TABLES[table](arguments):
+                print(format_row(row), flush=True)
