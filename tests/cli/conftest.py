@@ -7,7 +7,7 @@ from torchvision.transforms.functional import to_pil_image
 
 from tests.support import create_learnable_images, train_network
 from usmm_lightning import TransferReport
-from usmm_lightning.cli import main
+from usmm_lightning.cli import main, output
 
 
 @pytest.fixture(scope="session")
@@ -32,10 +32,11 @@ def data():
 
 
 @pytest.fixture
-def run_usmm(weights, data):
+def run_usmm(weights, data, monkeypatch):
     """Runs a command on ``data``, with {a}, {b} and {c} replaced by model specs, and returns its report."""
 
-    def run_command(command, out="out"):
+    def run_command(command, out="out", formats=("json",)):
+        monkeypatch.setattr(output, "FORMATS", formats)  # Drawing the page's figures takes longer than the run.
         main([*shlex.split(command.format(**weights)), "--data", "data", "--out", out, "--accelerator", "cpu"])
         return TransferReport.load(Path(out, "report.json"))
 

@@ -1,9 +1,7 @@
 import json
-import os
-import shlex
+import multiprocessing
+import pickle
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,13 +11,14 @@ from PIL import Image
 from tests.support import train_network
 from usmm_lightning import Attack, TransferReport
 from usmm_lightning.cli import main
+from usmm_lightning.cli.output import FORMATS
 from usmm_lightning.data.image_files import open_image, to_tensor
 
 TRANSFER = "transfer --surrogates {a} {b} --victims {a} {c} --steps 2 --copies 2 --batch-size 4 --attacks usmm mifgsm"
 
 
 def test_transfer_writes_every_format_with_or_without_a_labels_file(run_usmm):
-    report = run_usmm(TRANSFER + " --limit 8")
+    report = run_usmm(TRANSFER + " --limit 8", formats=FORMATS)
     assert {path.name for path in Path("out").glob("report.*")} == {
         f"report.{s}" for s in ("json", "html", "csv", "md", "tex")
     }
@@ -40,7 +39,7 @@ def test_checkpoints_of_one_name_are_distinguished_by_their_directories(run_usmm
 
 
 def test_an_interrupted_run_resumes_without_redoing_work(run_usmm, monkeypatch):
-    uninterrupted, calls, call = run_usmm(TRANSFER, "uninterrupted"), [], Attack.__call__
+    uninterrupted, calls, call = run_usmm(TRANSFER, "uninterrupted", ("json", "html")), [], Attack.__call__
 
     def call_or_fail(*args, **kwargs):
         if args[0].steps == 2:  # The report's controls take other step counts.
@@ -52,20 +51,22 @@ def test_an_interrupted_run_resumes_without_redoing_work(run_usmm, monkeypatch):
     monkeypatch.setattr(Attack, "__call__", call_or_fail)
     with pytest.raises(SystemExit, match="MemoryError"):
         run_usmm(TRANSFER)
-    assert run_usmm(TRANSFER) == uninterrupted
+    assert run_usmm(TRANSFER, formats=("json", "html")) == uninterrupted
     assert len(calls) == 4 * 4 + 1
     assert Path("out/report.html").read_bytes() == Path("uninterrupted/report.html").read_bytes()
 
 
-def test_a_terminated_run_exits_immediately_with_the_signal(run_usmm, weights):
-    code = (
-        "import signal, usmm_lightning, usmm_lightning.cli;"
-        "usmm_lightning.Attack.__call__ = lambda _, model, x, *a, **k: signal.raise_signal(signal.SIGTERM) or x;"
-        "usmm_lightning.cli.main()"
-    )
-    command = [*shlex.split(TRANSFER.format(**weights)), "--data", "data", "--out", "out", "--accelerator", "cpu"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    assert subprocess.run([sys.executable, "-c", code, *command], env=environment).returncode == -signal.SIGTERM
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_terminated_run_exits_immediately_with_the_signal(run_usmm):
+    def run_and_terminate():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+        Attack.__call__ = lambda _, model, x, *args, **kwargs: signal.raise_signal(signal.SIGTERM) or x
+        run_usmm(TRANSFER)
+
+    process = multiprocessing.get_context("fork").Process(target=run_and_terminate)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGTERM
     assert run_usmm(TRANSFER) == run_usmm(TRANSFER, "uninterrupted")
 
 
@@ -82,7 +83,22 @@ def test_other_results_are_never_mixed_in_or_overwritten(run_usmm, data):
     assert TransferReport.load("out/report.json") == before
 
 
-def test_two_processes_count_each_image_once(run_usmm):
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_two_processes_count_each_image_once(run_usmm, monkeypatch):
+    def fork_processes(function, args, start_method, **options):
+        """As spawning does, this pickles the arguments, but it does not import every library again."""
+        *payload, queue, snapshot = args
+        content = pickle.dumps((function, payload))
+
+        def run_rank(rank):
+            torch.set_num_threads(1)
+            function, payload = pickle.loads(content)
+            function(rank, *payload, queue, snapshot)
+
+        start_processes(run_rank, start_method="fork", **options)
+
+    start_processes = torch.multiprocessing.start_processes
+    monkeypatch.setattr(torch.multiprocessing, "start_processes", fork_processes)
     single, distributed = run_usmm(TRANSFER + " --limit 7"), run_usmm(TRANSFER + " --limit 7 --devices 2", "two")
     assert distributed.to_frame()[["n", "clean_acc"]].equals(single.to_frame()[["n", "clean_acc"]])
 
@@ -100,7 +116,7 @@ def test_crafted_files_are_within_budget_and_score_as_reported(run_usmm, data, o
         correct_count += int(victim(example[None]).argmax()) == int(path.parent.name[-1])
     assert crafted.cells[1].counts.robust_correct == correct_count
     assert Path("out/labels.csv").read_text(encoding="utf-8").splitlines()[1].startswith("class 0/é0.png,0")
-    labels = " --labels labels.csv" * ("--labels" in options)
+    labels = " --labels labels.csv" if "--labels" in options else ""
     assert run_usmm("score --adversarial out --victims {a} {c}" + labels, "scored").cells == crafted.cells
 
 

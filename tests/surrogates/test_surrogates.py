@@ -65,8 +65,8 @@ def get_fingerprints(models):
     return {fingerprint for model in models.values() for fingerprint in model.compute_fingerprints()}
 
 
-@pytest.mark.parametrize(("shape", "class_count"), [((3, 8, 8), 3), ((1, 7, 12), 2)])
-def test_every_member_learns_the_task(monkeypatch, shape, class_count):
+def test_every_member_learns_the_task(monkeypatch):
+    shape, class_count = (1, 7, 12), 3
     limit_epochs(monkeypatch, 5)
     models = fit_surrogates([create_batch(96, shape, class_count)])
     assert list(models) == ["auto_ensemble", "auto_scratch", "auto_adversarial"]

@@ -73,7 +73,7 @@ def _add_attack_arguments(parser: argparse.ArgumentParser, multiple: bool) -> No
         "--eps",
         nargs=count,
         default=["16/255"],
-        help="the budget (default: 16/255)" + "; several give a curve" * multiple,
+        help="the budgets; several give a curve (default: 16/255)" if multiple else "the budget (default: 16/255)",
     )
     add("--steps", type=_parse_positive_int, metavar="N", help="default: the method's own")
     add(

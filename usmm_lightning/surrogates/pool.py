@@ -128,6 +128,15 @@ def fit_surrogates(
     Raises:
         ValueError: If the loader has no labels, too few images or only one class.
         OSError: If pretrained weights can be neither found nor downloaded.
+
+    Example:
+        >>> import tempfile, torch
+        >>> from usmm_lightning import fit_surrogates
+        >>> batches = [(torch.rand(32, 3, 4, 4), torch.arange(32) % 2)]
+        >>> with tempfile.TemporaryDirectory() as directory:
+        ...     pool = fit_surrogates(batches, role="training", effort=0.01, cache_directory=directory)
+        >>> pool["pooling"](torch.rand(5, 3, 4, 4)).shape
+        torch.Size([5, 2])
     """
     if role not in POOLS:
         raise ValueError(f"role must be 'evaluation' or 'training', got {role!r}.")
@@ -162,10 +171,33 @@ def fit_pretrained_surrogate(
     Args:
         classifier_or_name: A name for ``Classifier.pretrained``, a module or a ``Classifier``. It is not modified.
             The members of an ``Ensemble`` are fitted separately.
-        loader: Any iterable of labelled batches. The other arguments are those of ``fit_surrogates``.
+        loader: Any iterable of labelled batches. Images with a negative label are skipped.
+        mean: The mean that the batches are normalised with, and that a bare module expects.
+        std: Their standard deviation.
+        seed: Seeds the training order.
+        class_count: The number of outputs; the largest label plus one by default.
+        image_key: Where a batch holds its images, if that cannot be inferred.
+        label_key: Where it holds its labels.
+        device: Where to fit; CUDA by default if it is available.
+        progress: Whether to show progress bars on a terminal.
+        cache_directory: ``USMM_CACHE_DIR`` by default, or else the user's cache directory.
 
     Returns:
         A model of the same name from pixels in [0, 1] to logits, on the CPU in eval mode.
+
+    Raises:
+        ValueError: If the model has no parameters, or the loader has no labels, too few images or only one class.
+        OSError: If the named weights can be neither found nor downloaded.
+
+    Example:
+        >>> import tempfile, torch
+        >>> from usmm_lightning import fit_pretrained_surrogate
+        >>> pretrained = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 1000))
+        >>> batches = [(torch.rand(32, 3, 4, 4), torch.arange(32) % 2)]
+        >>> with tempfile.TemporaryDirectory() as directory:
+        ...     surrogate = fit_pretrained_surrogate(pretrained, batches, cache_directory=directory)
+        >>> surrogate(torch.rand(5, 3, 4, 4)).shape
+        torch.Size([5, 2])
     """
     with _isolate_from_caller():
         if isinstance(classifier_or_name, str):

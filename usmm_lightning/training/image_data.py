@@ -77,7 +77,7 @@ class ImageData(LightningDataModule):
         # A flip changes the class of a digit or character.
         flip = v2.RandomHorizontalFlip(0 if dataset in ("MNIST", "KMNIST", "SVHN") else 0.5)
         augmentations = [v2.RandomCrop(size, padding=size // 8, padding_mode="reflect"), flip]
-        self._train_transform = v2.Compose([self._eval_transform, *augmentations * augment])
+        self._train_transform = v2.Compose([self._eval_transform, *augmentations]) if augment else self._eval_transform
 
     def _find_split_directory(self, split: str) -> Path | None:
         return (find_splits(self.root) or {"train": self.root}).get(split)
@@ -113,13 +113,11 @@ class ImageData(LightningDataModule):
 
     def _create_dataset(self, split: str, transform: Any, download: bool = False) -> Any:
         if self.dataset:
-            split_arguments = {"split": split} if self.dataset in ("SVHN", "STL10") else {"train": split == "train"}
-            return (
-                None
-                if split == "val"
-                else getattr(torchvision.datasets, self.dataset)(
-                    self.root, transform=transform, download=download, **split_arguments
-                )
+            if split == "val":
+                return None
+            options = {"split": split} if self.dataset in ("SVHN", "STL10") else {"train": split == "train"}
+            return getattr(torchvision.datasets, self.dataset)(
+                self.root, transform=transform, download=download, **options
             )
         if (directory := self._find_split_directory(split)) is None:
             return None
@@ -136,11 +134,8 @@ class ImageData(LightningDataModule):
         if images is None:
             raise ValueError(f"{self.root} has no train directory.")
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0)).tolist()
-        validation_count = (
-            max(1, round(len(images) * self.val_fraction))
-            if self.dataset or not self._find_split_directory("val")
-            else 0
-        )
+        has_validation_split = not self.dataset and self._find_split_directory("val")
+        validation_count = 0 if has_validation_split else max(1, round(len(images) * self.val_fraction))
         validation = order[:validation_count]
         if not self.dataset:
             validation += _find_second_class_image(images.records, validation, order[validation_count:])

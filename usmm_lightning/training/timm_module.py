@@ -97,15 +97,15 @@ class TimmClassifier(LightningModule):
         self.training_size = tuple(batch[0].shape[2:])
         if self.hparams["loss"] not in PAIRED_LOSSES:
             return self._run_step(batch, "train")
-        views, y = self._get_adversarial_batch(), batch[1]
-        clean_logits, adversarial_logits = self(views.clean), self(views.adversarial)
+        mixed_batch, y = self._get_adversarial_batch(), batch[1]
+        clean_logits, adversarial_logits = self(mixed_batch.clean), self(mixed_batch.adversarial)
         loss = PAIRED_LOSSES[self.hparams["loss"]](clean_logits, adversarial_logits, y, self.hparams["beta"])
         return self._log_step(loss, adversarial_logits, y, "train")
 
     def _get_adversarial_batch(self) -> MixedBatch:
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(views := getattr(callback, "adversarial_batch", None), MixedBatch):
-                return views
+            if isinstance(mixed_batch := getattr(callback, "adversarial_batch", None), MixedBatch):
+                return mixed_batch
         raise ValueError(f"loss={self.hparams['loss']!r} needs a USMMCallback with train_fraction above 0.")
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
