@@ -2,14 +2,11 @@
 
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import usmm_lightning
-
-requires_lazy_imports = pytest.mark.skipif(sys.version_info < (3, 15), reason="__lazy_modules__ needs Python 3.15")
 
 
 def run_without(modules, code):
@@ -19,7 +16,6 @@ def run_without(modules, code):
     return subprocess.run([sys.executable, "-c", code], cwd=root, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-@requires_lazy_imports
 @pytest.mark.parametrize(
     ("arguments", "expected"), [(["--help"], "transfer"), (["transfer", "--help"], "--surrogates")]
 )
@@ -27,7 +23,6 @@ def test_help_imports_no_torch(arguments, expected):
     assert expected in run_without(["torch"], f"from usmm_lightning.cli import main; main({arguments})")
 
 
-@requires_lazy_imports
 def test_attack_imports_no_lightning():
     code = "from usmm_lightning import USMM, Classifier; print(USMM().passes)"
     assert run_without(["lightning", "pytorch_lightning", "torchmetrics"], code) == "150\n"
@@ -42,6 +37,12 @@ def test_every_exported_name_resolves():
     assert all(getattr(usmm_lightning, name) is not None for name in usmm_lightning.__all__)
 
 
-def test_root_exports_equal_subpackage_exports():
-    expected = [name for package in usmm_lightning.__lazy_modules__ for name in import_module(package).__all__]
-    assert sorted(usmm_lightning.__all__) == sorted(expected)
+def test_root_lists_the_exports_and_rejects_other_names():
+    assert {"USMM", "USMMCallback", "trades_loss"} <= set(usmm_lightning.__all__) <= set(dir(usmm_lightning))
+    with pytest.raises(AttributeError, match="no attribute 'Kernel'"):
+        _ = usmm_lightning.Kernel
+
+
+def test_every_export_has_a_docstring():
+    exports = {name: getattr(usmm_lightning, name) for name in usmm_lightning.__all__}
+    assert [name for name, value in exports.items() if callable(value) and not value.__doc__] == []

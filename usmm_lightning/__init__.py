@@ -1,208 +1,35 @@
 """Measure and improve a classifier's robustness to transferred adversarial examples."""
 
-# Imported on first use: `usmm --help` needs no torch, and an attack needs no Lightning.
-__lazy_modules__ = [
-    "usmm_lightning.attacks",
-    "usmm_lightning.callback",
-    "usmm_lightning.metrics",
-    "usmm_lightning.models",
-    "usmm_lightning.reporting",
-    "usmm_lightning.training",
-    "usmm_lightning.transforms",
-]
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
-from usmm_lightning.attacks import (
-    BFA,
-    BIM,
-    BPA,
-    BSR,
-    CFM,
-    DIM,
-    FGSM,
-    FIA,
-    FPR,
-    MEF,
-    MIFGSM,
-    NIFGSM,
-    OPS,
-    PGD,
-    PGN,
-    PNA,
-    PRESETS,
-    SGM,
-    SIM,
-    SIMMM,
-    SIT,
-    TGR,
-    TIM,
-    USM,
-    USMM,
-    VMIFGSM,
-    Admix,
-    Attack,
-    AttackContext,
-    AttentionDiversification,
-    AttentionGradient,
-    BackwardModifier,
-    BlackBoxFeatureLoss,
-    CleanFeatureMixup,
-    CrossEntropyLoss,
-    EstimatorInputs,
-    FeatureImportanceLoss,
-    FlatnessEstimator,
-    GradientEstimator,
-    GradientNormPenaltyEstimator,
-    KLLoss,
-    LogitLoss,
-    Loss,
-    LossInputs,
-    MarginLoss,
-    ModifierInputs,
-    MomentumEmbedding,
-    NesterovEstimator,
-    RandomNoise,
-    SiLUDerivative,
-    SkipGradient,
-    SmoothingEstimator,
-    SoftMaxPool,
-    SoftReLU,
-    StrongTransfer,
-    TokenGradientRegularization,
-    VarianceTuningEstimator,
-    capture_features,
-    hook_layers,
-    intercept_functions,
-    make_attack,
-    map_gradient,
-)
-from usmm_lightning.callback import USMMCallback, transfer_report
-from usmm_lightning.metrics import CleanAccuracy, Counts, FlipRate, RobustAccuracy, SuccessRate
-from usmm_lightning.models import JPEG, BitDepth, Classifier, Ensemble, GaussianSmoothing, RandomResizePad
-from usmm_lightning.reporting import TransferReport, compare_reports
-from usmm_lightning.training import MixedBatch, fit_pretrained_surrogate, fit_surrogates, mart_loss, trades_loss
-from usmm_lightning.transforms import (
-    AddPartner,
-    AdversarialTransform,
-    AtCopy,
-    BlockOperations,
-    BlockShuffle,
-    Compose,
-    Draws,
-    HalvingScale,
-    MixMask,
-    ModuleTransform,
-    OperatorChain,
-    PatchOut,
-    ResizePad,
-    Rows,
-    ShiftRotate,
-    Transform,
-    UniformNoise,
-    UniformScale,
-    WithOriginal,
-)
 from usmm_lightning.utils.version import __version__ as __version__
 
-__all__ = [
-    "BFA",
-    "BIM",
-    "BPA",
-    "BSR",
-    "CFM",
-    "DIM",
-    "FGSM",
-    "FIA",
-    "FPR",
-    "JPEG",
-    "MEF",
-    "MIFGSM",
-    "NIFGSM",
-    "OPS",
-    "PGD",
-    "PGN",
-    "PNA",
-    "PRESETS",
-    "SGM",
-    "SIM",
-    "SIMMM",
-    "SIT",
-    "TGR",
-    "TIM",
-    "USM",
-    "USMM",
-    "VMIFGSM",
-    "AddPartner",
-    "Admix",
-    "AdversarialTransform",
-    "AtCopy",
-    "Attack",
-    "AttackContext",
-    "AttentionDiversification",
-    "AttentionGradient",
-    "BackwardModifier",
-    "BitDepth",
-    "BlackBoxFeatureLoss",
-    "BlockOperations",
-    "BlockShuffle",
-    "Classifier",
-    "CleanAccuracy",
-    "CleanFeatureMixup",
-    "Compose",
-    "Counts",
-    "CrossEntropyLoss",
-    "Draws",
-    "Ensemble",
-    "EstimatorInputs",
-    "FeatureImportanceLoss",
-    "FlatnessEstimator",
-    "FlipRate",
-    "GaussianSmoothing",
-    "GradientEstimator",
-    "GradientNormPenaltyEstimator",
-    "HalvingScale",
-    "KLLoss",
-    "LogitLoss",
-    "Loss",
-    "LossInputs",
-    "MarginLoss",
-    "MixMask",
-    "MixedBatch",
-    "ModifierInputs",
-    "ModuleTransform",
-    "MomentumEmbedding",
-    "NesterovEstimator",
-    "OperatorChain",
-    "PatchOut",
-    "RandomNoise",
-    "RandomResizePad",
-    "ResizePad",
-    "RobustAccuracy",
-    "Rows",
-    "ShiftRotate",
-    "SiLUDerivative",
-    "SkipGradient",
-    "SmoothingEstimator",
-    "SoftMaxPool",
-    "SoftReLU",
-    "StrongTransfer",
-    "SuccessRate",
-    "TokenGradientRegularization",
-    "TransferReport",
-    "Transform",
-    "USMMCallback",
-    "UniformNoise",
-    "UniformScale",
-    "VarianceTuningEstimator",
-    "WithOriginal",
-    "capture_features",
-    "compare_reports",
-    "fit_pretrained_surrogate",
-    "fit_surrogates",
-    "hook_layers",
-    "intercept_functions",
-    "make_attack",
-    "map_gradient",
-    "mart_loss",
-    "trades_loss",
-    "transfer_report",
-]
+# Their exports are imported on first use, in this order: `usmm --help` needs no torch, and an attack no Lightning.
+_PACKAGES = "models", "transforms", "attacks", "metrics", "training", "reporting", "callback"
+
+if TYPE_CHECKING:
+    from usmm_lightning.attacks import *  # noqa: F403
+    from usmm_lightning.callback import *  # noqa: F403
+    from usmm_lightning.metrics import *  # noqa: F403
+    from usmm_lightning.models import *  # noqa: F403
+    from usmm_lightning.reporting import *  # noqa: F403
+    from usmm_lightning.training import *  # noqa: F403
+    from usmm_lightning.transforms import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        packages = (import_module(f"{__name__}.{package}") for package in _PACKAGES)
+        if name == "__all__":
+            return sorted(export for package in packages for export in package.__all__)
+        if name.isidentifier() and not name.startswith("_"):
+            if find_spec(f"{__name__}.{name}"):
+                return import_module(f"{__name__}.{name}")
+            for package in packages:
+                if name in package.__all__:
+                    return globals().setdefault(name, getattr(package, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__getattr__("__all__")]
