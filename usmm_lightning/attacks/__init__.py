@@ -35,7 +35,23 @@ PRESETS: dict[str, type[Attack]] = {
 
 
 def make_attack(name: str, **options: Any) -> Attack:
-    """Return the preset called ``name``, in any letter case and with or without hyphens."""
+    """Create a preset by name.
+
+    Args:
+        name: The preset's class name, in any letter case and with or without hyphens.
+        **options: The preset's arguments.
+
+    Returns:
+        The attack.
+
+    Raises:
+        ValueError: If no preset has that name.
+
+    Example:
+        >>> from usmm_lightning import make_attack
+        >>> make_attack("US-MM", copies=3).passes
+        30
+    """
     key = name.lower().replace("-", "").replace("_", "")
     if key not in PRESETS:
         raise ValueError(f"There is no attack named {name!r}. Choose from {', '.join(PRESETS)}.")

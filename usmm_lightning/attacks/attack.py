@@ -16,7 +16,6 @@ from usmm_lightning.attacks.estimators import GradientEstimator
 from usmm_lightning.attacks.kernel import Kernel, list_members
 from usmm_lightning.attacks.loop import run_steps
 from usmm_lightning.attacks.losses import CrossEntropyLoss, Loss, parse_loss
-from usmm_lightning.attacks.memory import MemoryEstimator
 from usmm_lightning.attacks.step import Step, StepState
 from usmm_lightning.models.chunks import compute_logits, get_default_chunk_size
 from usmm_lightning.models.classifier import Classifier
@@ -89,6 +88,18 @@ class Attack(AttackParts):
             that returns the value to maximise for each row. It replaces a preset's own loss.
         estimator: Computes a step's gradient. It replaces a preset's own estimator.
         backward: One or more backward modifiers. They are added to a preset's own.
+
+    Raises:
+        ValueError: If a setting is out of range, such as an ``eps`` in 8-bit levels.
+        TypeError: If a part is not an instance of its base class.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning import Attack, ResizePad
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 4))
+        >>> x, y = torch.rand(2, 3, 8, 8), torch.tensor([0, 1])
+        >>> Attack(transform=ResizePad(), copies=2, steps=2)(model, x, y).shape
+        torch.Size([2, 3, 8, 8])
     """
 
     transform: Transform | torch.nn.Module | None = None
@@ -158,10 +169,7 @@ class Attack(AttackParts):
         kernel = Kernel(
             list_members(model, reads_features or self.separates_members()), transform, loss, backward, copies
         )
-        estimator = self.estimator or self.build_estimator()
-        if backward.has_memory:
-            estimator = MemoryEstimator(estimator, kernel)
-        return Step(kernel, estimator, *self._get_update_settings())
+        return Step(kernel, self.estimator or self.build_estimator(), *self._get_update_settings())
 
     @property
     def needs_partners(self) -> bool:
@@ -210,27 +218,38 @@ class Attack(AttackParts):
             progress: Called with the number of passes just done.
             on_validity: Receives a mask of the images whose gradient was finite and non-zero in at least half of the
                 steps. Without it, any other image causes a warning.
+
+        Returns:
+            The examples, which lie in [0, 1] and within ``eps`` of ``x``.
+
+        Raises:
+            ValueError: If ``x`` is not a batch of pixels, a label is out of range, or an image has no partner.
+            RuntimeError: If the model's output has no gradient with respect to its input.
         """
         with torch.inference_mode(False), torch.enable_grad():
             clean = to_pixels(x)
             if self.targeted and y is None:
                 raise ValueError("A targeted attack needs the target classes: pass them as y.")
-            kept: slice | Tensor = slice(None)
+            selection: slice | Tensor = slice(None)
             labels, classes = (v if v is None else to_classes(v, len(x)).to(x.device) for v in (y, classes))
             if labels is not None and (labels == IGNORE_INDEX).any():
                 if isinstance(generator, RandomSource):
                     raise ValueError(f"Labels of {IGNORE_INDEX} require a torch.Generator, got a RandomSource.")
-                kept = labels != IGNORE_INDEX
-                clean, labels, classes = clean[kept], labels[kept], classes if classes is None else classes[kept]
+                selection = labels != IGNORE_INDEX
+                clean, labels, classes = (
+                    clean[selection],
+                    labels[selection],
+                    None if classes is None else classes[selection],
+                )
             if not isinstance(model, Classifier):
                 is_function = callable(model) and not isinstance(model, torch.nn.Module)
                 model = Classifier(Function(model, dtype=x.dtype) if is_function else model)
             is_valid = torch.zeros(len(x), dtype=torch.bool, device=x.device)
-            state = self._run(model, clean, labels, classes, partners, generator, progress) if len(clean) else None
             result = x.detach().as_subclass(Tensor).clone()
-            if state is not None:
-                result[kept] = cast_within_budget(state.adversarial, result[kept])
-                is_valid[kept] = 2 * state.valid_steps >= self.steps
+            if len(clean):
+                state = self._run(model, clean, labels, classes, partners, generator, progress)
+                result[selection] = cast_within_budget(state.adversarial, result[selection])
+                is_valid[selection] = 2 * state.valid_steps >= self.steps
             if on_validity:
                 on_validity(is_valid)
             elif invalid_count := len(clean) - int(is_valid.sum()):
@@ -255,32 +274,24 @@ class Attack(AttackParts):
             generator = torch.Generator().set_state(torch.get_rng_state())
         random = generator if isinstance(generator, RandomSource) else RandomSource(x, generator)
         with eval_mode(model), _isolate_defense_draws(model, random):
-            context = self._prepare(model, x, labels, classes, partners, random)
+            model.prepare(x)
+            members = list_members(model, self.separates_members())
+            chunk_size = self.chunk_size or min(get_default_chunk_size(member.model, x) for member in members)
+            pool = partner_images = None
+            if labels is None:
+                labels = compute_logits(model, x, chunk_size).argmax(1)
+            if partners is not None and self._compose_backward().needs_partners:
+                partner_images = match_partners(partners, x)[0]
+            if self._compose_transforms().needs_partners:
+                if classes is None:
+                    classes = compute_logits(model, x, chunk_size).argmax(1) if self.targeted else labels
+                pool = PartnerPool(x, classes, partners)
+            context = AttackContext(
+                model, x, labels, *self._get_update_settings(), chunk_size, random, pool, partner_images
+            )
             needs_eot = any(is_randomized(defense, x[:1]) for defense in _list_defenses(model))
             step = self.build_step(model, MIN_EOT_COPIES if needs_eot else 1)
             state = run_steps(step, context, self.draw_start, self.steps, progress)
         if progress and step.kernel.loss.setup_passes:
             progress(step.kernel.loss.setup_passes * len(x))
         return state
-
-    def _prepare(
-        self,
-        model: Classifier,
-        x: Tensor,
-        y: Tensor | None,
-        classes: Tensor | None,
-        partners: Partners | None,
-        random: RandomSource,
-    ) -> AttackContext:
-        model.prepare(x)
-        members = list_members(model, self.separates_members())
-        chunk_size = self.chunk_size or min(get_default_chunk_size(member.model, x) for member in members)
-        pool = partner_images = None
-        labels = compute_logits(model, x, chunk_size).argmax(1) if y is None else y
-        if partners is not None and self._compose_backward().needs_partners:
-            partner_images = match_partners(partners, x)[0]
-        if self._compose_transforms().needs_partners:
-            if classes is None:
-                classes = compute_logits(model, x, chunk_size).argmax(1) if self.targeted else labels
-            pool = PartnerPool(x, classes, partners)
-        return AttackContext(model, x, labels, *self._get_update_settings(), chunk_size, random, pool, partner_images)

@@ -39,22 +39,26 @@ class BackwardModifier:
 
     Attributes:
         needs_partners: Whether ``initialize`` reads ``context.partner_images``.
-        has_memory: Whether it passes values from one forward pass to the next.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.attacks import MIFGSM, BackwardModifier, hook_layers, map_gradient
+        >>> class SignGradient(BackwardModifier):
+        ...     def apply(self, inputs):
+        ...         return hook_layers(inputs.model, inputs.x, {"layer2": lambda z: map_gradient(z, torch.sign)})
+        >>> MIFGSM(backward=SignGradient()).passes
+        10
     """
 
     @property
     def needs_partners(self) -> bool:
         return False
 
-    @property
-    def has_memory(self) -> bool:
-        return False
-
     def initialize(self, context: AttackContext) -> Any:
         """Return the state for one call."""
 
     def initialize_memory(self, context: AttackContext) -> dict[str, Tensor]:
-        """Return the initial memory of a single row."""
+        """Return one row's initial values for ``inputs.memory``, which passes from each forward pass to the next."""
         return {}
 
     def draw(self, rows: Rows, state: Any) -> Draws:
@@ -76,11 +80,6 @@ class ComposedModifier(BackwardModifier):
     @override
     def needs_partners(self) -> bool:
         return any(part.needs_partners for part in self.parts)
-
-    @property
-    @override
-    def has_memory(self) -> bool:
-        return any(part.has_memory for part in self.parts)
 
     @override
     def initialize(self, context: AttackContext) -> tuple[Any, ...]:
@@ -116,7 +115,23 @@ class _MapGradientFunction(torch.autograd.Function):
 
 
 def map_gradient(x: Tensor, function: Callable[[Tensor], Tensor], output: Tensor | None = None) -> Tensor:
-    """Return the value of ``output``, or else of ``x``, and send ``function(gradient)`` back to ``x``."""
+    """Change a tensor's gradient without changing its value.
+
+    Args:
+        x: The tensor that receives the gradient.
+        function: Maps the result's gradient to that of ``x``.
+        output: The value to return; ``x`` by default.
+
+    Returns:
+        A copy of ``output`` whose backward pass is ``function``.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.attacks import map_gradient
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> torch.autograd.grad(map_gradient(x, lambda gradient: 3 * gradient).sum(), x)
+        (tensor([3., 3.]),)
+    """
     result: Tensor = _MapGradientFunction.apply(x, (x if output is None else output).detach(), function)
     return result
 
@@ -147,7 +162,17 @@ def intercept_functions(handlers: Mapping[Any, Callable[..., Any]], required: st
 
     Args:
         handlers: A handler for each function. It returns ``NotImplemented`` to leave a call unchanged.
-        required: A description of the operation. If it is given, handling no call is a ``RuntimeError``.
+        required: A description of the operation, if it must occur.
+
+    Raises:
+        RuntimeError: On exit, if ``required`` is given and no call was handled.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.attacks import intercept_functions
+        >>> with intercept_functions({torch.relu: lambda function, x: x.abs()}):
+        ...     torch.relu(torch.tensor(-2.0, requires_grad=True)).item()
+        2.0
     """
     mode = _InterceptionMode(handlers)
     with mode:

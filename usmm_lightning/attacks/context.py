@@ -18,7 +18,14 @@ class AttackContext:
         model: The surrogate, or one member of an ensemble whose members are attacked separately.
         x: The clean pixels.
         labels: The labels, or the targets of a targeted attack.
+        eps: The budget, in ``norm``.
+        step_size: The length of a step, in ``norm``.
+        momentum: The decay of the running sum of normalised gradients.
+        norm: The attack's norm.
+        targeted: Whether ``labels`` are classes to reach.
+        chunk_size: The most rows per model call.
         random: The source of all draws.
+        pool: The partners of the mixing transforms, if the attack has any.
         partner_images: The call's partners, at the size of ``x``, if it has any and a backward modifier needs them.
     """
 

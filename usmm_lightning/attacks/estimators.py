@@ -13,7 +13,14 @@ from usmm_lightning.transforms import Draws, Rows
 
 
 class EstimatorInputs(NamedTuple):
-    """One step. ``compute_gradient`` maps a point to the kernel's gradient there, with new draws on each call."""
+    """What an estimator knows about one step.
+
+    Attributes:
+        x: The iterate.
+        velocity: The running sum of normalised gradients.
+        draws: The result of the estimator's ``draw``.
+        compute_gradient: Maps a point to the mean gradient over its copies, with new draws on each call.
+    """
 
     x: Tensor
     velocity: Tensor
@@ -22,7 +29,18 @@ class EstimatorInputs(NamedTuple):
 
 
 class GradientEstimator:
-    """The gradient at the iterate. Subclasses hold settings only; per-call values belong in the state."""
+    """The gradient at the iterate. Subclasses hold settings only; per-call values belong in the state.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, GradientEstimator
+        >>> class TwoPointEstimator(GradientEstimator):
+        ...     kernel_calls = 2
+        ...
+        ...     def estimate(self, inputs, state):
+        ...         return inputs.compute_gradient(inputs.x) + inputs.compute_gradient(inputs.x / 2), state
+        >>> MIFGSM(estimator=TwoPointEstimator()).passes
+        20
+    """
 
     @property
     def kernel_calls(self) -> int:
@@ -43,7 +61,13 @@ class GradientEstimator:
 
 @dataclass(frozen=True)
 class NesterovEstimator(GradientEstimator):
-    """The gradient at the point that the momentum leads to."""
+    """The gradient at the point that the momentum leads to.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, NesterovEstimator
+        >>> MIFGSM(estimator=NesterovEstimator()).passes
+        10
+    """
 
     @override
     def initialize(self, context: AttackContext) -> float:
@@ -56,7 +80,16 @@ class NesterovEstimator(GradientEstimator):
 
 @dataclass(frozen=True)
 class SmoothingEstimator(GradientEstimator):
-    """The gradient, convolved with a Gaussian of ``kernel_size`` samples over 3 sigma."""
+    """The gradient, convolved with a Gaussian of ``kernel_size`` samples over 3 sigma.
+
+    Args:
+        kernel_size: The side of the kernel, which must be odd and at least 3.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, SmoothingEstimator
+        >>> MIFGSM(estimator=SmoothingEstimator(kernel_size=5)).passes
+        10
+    """
 
     kernel_size: int = 7
 

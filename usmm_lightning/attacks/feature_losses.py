@@ -94,7 +94,14 @@ class FeatureImportanceLoss(WeightedFeatureLoss):
     """FIA's loss: w sums the label logit's feature gradients over randomly masked clean images.
 
     Args:
+        layer: The layer's name. By default it is the published one, or a block a third of the way through.
+        samples: The number of gradients that w sums.
         drop_probability: The probability that a mask zeroes a value.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, FeatureImportanceLoss
+        >>> MIFGSM(loss=FeatureImportanceLoss("layer2", samples=5)).passes
+        15
     """
 
     drop_probability: float = 0.3
@@ -123,7 +130,14 @@ class BlackBoxFeatureLoss(WeightedFeatureLoss):
     """BFA's loss: w sums the label logit's feature gradients at a sequence of adversarial offsets of the clean image.
 
     Args:
+        layer: The layer's name. By default it is the published one, or a block a third of the way through.
+        samples: The number of gradients that w sums.
         offset: The L2 length of an offset. By default it is 28 at 3 x 224 x 224, and as large per value at other sizes.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, BlackBoxFeatureLoss
+        >>> MIFGSM(loss=BlackBoxFeatureLoss("layer2", samples=5)).passes
+        20
     """
 
     offset: float | None = None

@@ -1,7 +1,7 @@
 """The one kernel: the mean loss gradient over an image's copies, a chunk of rows at a time."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, overload
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,6 @@ from usmm_lightning.models.features import capture_features
 from usmm_lightning.transforms import Draws, Rows, Transform
 from usmm_lightning.utils.pixels import compute_norms
 
-Memory = tuple[dict[str, Tensor], ...]  # For each member, the backward modifier's values for every row.
-
 
 class Member(NamedTuple):
     """A model whose gradient is computed separately, and the weight of that gradient."""
@@ -26,15 +24,14 @@ class Member(NamedTuple):
 
 
 class MemberState(NamedTuple):
+    """The parts' states for one member. Only ``memory``, the backward modifier's values for every row, changes."""
+
     loss: Any
     backward: Any
+    memory: dict[str, Tensor]
 
 
-class PointWithMemory(NamedTuple):
-    """Given this in place of a point, the kernel returns the gradient and the next memory."""
-
-    x: Tensor
-    memory: Memory
+KernelState = tuple[MemberState, ...]
 
 
 def list_members(model: Classifier, separate_all: bool = False) -> tuple[Member, ...]:
@@ -63,85 +60,58 @@ class Kernel:
     loss: Loss
     backward: BackwardModifier
     copies: int
-    # ``draw`` runs outside the step, and a modifier's draws depend on the layers that ``initialize`` found.
-    _backward_states: list[Any] = field(default_factory=list, init=False, repr=False, compare=False)
 
-    def initialize(self, context: AttackContext) -> tuple[MemberState, ...]:
-        contexts = [replace(context, model=member.model) for member in self.members]
-        self._backward_states[:] = map(self.backward.initialize, contexts)
-        return tuple(map(MemberState, map(self.loss.initialize, contexts), self._backward_states))
+    def initialize(self, context: AttackContext) -> KernelState:
+        return tuple(self._initialize_member(replace(context, model=member.model)) for member in self.members)
 
-    def initialize_memory(self, context: AttackContext) -> Memory:
-        row_count = len(context.x) * self.copies
-        memories = (self.backward.initialize_memory(replace(context, model=member.model)) for member in self.members)
-        return tuple({k: v.expand(row_count, *v.shape).clone() for k, v in memory.items()} for memory in memories)
+    def _initialize_member(self, context: AttackContext) -> MemberState:
+        row_count, initial = len(context.x) * self.copies, self.backward.initialize_memory(context)
+        memory = {name: value.expand(row_count, *value.shape).clone() for name, value in initial.items()}
+        return MemberState(self.loss.initialize(context), self.backward.initialize(context), memory)
 
-    def draw(self, rows: Rows) -> Draws:
-        return Draws(
-            {
-                str(index): Draws(transform=self.transform.draw(rows), backward=self.backward.draw(rows, state))
-                for index, state in enumerate(self._backward_states)
-            }
-        )
-
-    @overload
-    def compute_gradient(self, point: Tensor, labels: Tensor, draws: Draws, state: Any, chunk_size: int) -> Tensor: ...
-
-    @overload
-    def compute_gradient(
-        self, point: PointWithMemory, labels: Tensor, draws: Draws, state: Any, chunk_size: int
-    ) -> tuple[Tensor, Memory]: ...
+    def draw(self, rows: Rows, state: KernelState) -> list[Draws]:
+        """Return each member's random parameters for one call of ``compute_gradient``."""
+        return [
+            Draws(transform=self.transform.draw(rows), backward=self.backward.draw(rows, member.backward))
+            for member in state
+        ]
 
     def compute_gradient(
-        self, point: Tensor | PointWithMemory, labels: Tensor, draws: Draws, state: Any, chunk_size: int
-    ) -> Any:
-        x, memories = (point, ({},) * len(self.members)) if isinstance(point, Tensor) else point
+        self, x: Tensor, labels: Tensor, draws: list[Draws], state: KernelState, chunk_size: int
+    ) -> tuple[Tensor, KernelState]:
+        """Return the gradient at ``x`` and the next state, without modifying the arguments."""
         results = [
-            self._compute_member_gradient(model, x, labels, draws[str(i)], state[i], memories[i], chunk_size)
-            for i, (model, _) in enumerate(self.members)
+            self._compute_member_gradient(member.model, x, labels, member_draws, member_state, chunk_size)
+            for member, member_draws, member_state in zip(self.members, draws, state, strict=True)
         ]
         gradient = results[0][0]
         if len(results) > 1:
             gradient = torch.zeros_like(x)
             for member, (member_gradient, _) in zip(self.members, results, strict=True):
                 gradient.add_(normalize_gradient(member_gradient), alpha=member.weight)
-        return gradient if isinstance(point, Tensor) else (gradient, tuple(memory for _, memory in results))
+        return gradient, tuple(member_state for _, member_state in results)
 
     def _compute_member_gradient(
-        self,
-        model: Classifier,
-        x: Tensor,
-        labels: Tensor,
-        draws: Draws,
-        state: MemberState,
-        memory: dict[str, Tensor],
-        chunk_size: int,
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+        self, model: Classifier, x: Tensor, labels: Tensor, draws: Draws, state: MemberState, chunk_size: int
+    ) -> tuple[Tensor, MemberState]:
         row_images = torch.arange(len(x) * self.copies, device=x.device) // self.copies
         total, chunk_memories = torch.zeros_like(x), []
         for images, rows in iterate_chunks(len(x), self.copies, chunk_size):
-            chunk_memories.append({name: values[rows] for name, values in memory.items()})
-            gradient = self._compute_row_gradients(
-                model, x, labels, row_images[rows], draws.take(rows), state, chunk_memories[-1]
-            )
+            chunk_state = state._replace(memory={name: values[rows] for name, values in state.memory.items()})
+            gradient = self._compute_row_gradients(model, x, labels, row_images[rows], draws.take(rows), chunk_state)
             total[images] += gradient.unflatten(0, (images.stop - images.start, -1)).sum(1)
-        return total, {name: torch.cat([chunk[name] for chunk in chunk_memories]) for name in memory}
+            chunk_memories.append(chunk_state.memory)  # The modifier has replaced its entries.
+        memory = {name: torch.cat([chunk[name] for chunk in chunk_memories]) for name in state.memory}
+        return total, state._replace(memory=memory)
 
     def _compute_row_gradients(
-        self,
-        model: Classifier,
-        x: Tensor,
-        labels: Tensor,
-        image: Tensor,
-        draws: Draws,
-        state: MemberState,
-        memory: dict[str, Tensor],
+        self, model: Classifier, x: Tensor, labels: Tensor, image: Tensor, draws: Draws, state: MemberState
     ) -> Tensor:
         source = x.index_select(0, image).requires_grad_()
         copy = self.transform.transform(source, draws["transform"])
         copy = copy.clone() if copy is source else copy  # A model may write into its input.
         with (
-            self.backward.apply(ModifierInputs(model, copy, draws["backward"], state.backward, memory)),
+            self.backward.apply(ModifierInputs(model, copy, draws["backward"], state.backward, state.memory)),
             capture_features(model, copy, self.loss.get_layer_names(state.loss)) as features,
         ):
             logits = model(copy)

@@ -36,6 +36,14 @@ class Loss:
     """A value for each row, which grows as the row moves away from its label.
 
     Subclasses hold settings only and override ``compute``; per-call tensors belong in the state.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, Loss
+        >>> class EntropyLoss(Loss):
+        ...     def compute(self, inputs, state):
+        ...         return -(inputs.logits.softmax(1) * inputs.logits.log_softmax(1)).sum(1)
+        >>> MIFGSM(loss=EntropyLoss()).passes
+        10
     """
 
     @property
@@ -77,6 +85,11 @@ class CrossEntropyLoss(Loss):
 
     Args:
         temperature: The divisor of the logits.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, CrossEntropyLoss
+        >>> MIFGSM(loss=CrossEntropyLoss(temperature=2)).passes
+        10
     """
 
     temperature: float = 1.0
@@ -108,7 +121,16 @@ class CrossEntropyLoss(Loss):
 
 @dataclass(frozen=True)
 class MarginLoss(CrossEntropyLoss):
-    """Cross-entropy of the logits divided by the detached margin between the largest two (Weng et al., 2023)."""
+    """Cross-entropy of the logits divided by the detached margin between the largest two (Weng et al., 2023).
+
+    Args:
+        temperature: A further divisor of the logits.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, MarginLoss
+        >>> MIFGSM(loss=MarginLoss()).passes
+        10
+    """
 
     @override
     def _scale_logits(self, logits: Tensor) -> Tensor:
@@ -118,7 +140,13 @@ class MarginLoss(CrossEntropyLoss):
 
 @dataclass(frozen=True)
 class LogitLoss(Loss):
-    """The label's logit, negated (Zhao et al., 2021). Its gradient does not shrink as the attack succeeds."""
+    """The label's logit, negated (Zhao et al., 2021). Its gradient does not shrink as the attack succeeds.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, LogitLoss
+        >>> MIFGSM(loss=LogitLoss()).passes
+        10
+    """
 
     @override
     def compute(self, inputs: LossInputs, state: Any) -> Tensor:
@@ -130,7 +158,13 @@ class LogitLoss(Loss):
 
 @dataclass(frozen=True)
 class KLLoss(Loss):
-    """KL(p(clean) || p(x)), the objective of TRADES's attack (Zhang et al., 2019). It ignores the labels."""
+    """KL(p(clean) || p(x)), the objective of TRADES's attack (Zhang et al., 2019). It ignores the labels.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, KLLoss
+        >>> MIFGSM(loss=KLLoss()).passes
+        10
+    """
 
     @property
     @override

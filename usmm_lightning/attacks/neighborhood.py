@@ -54,7 +54,17 @@ class NeighborhoodEstimator(GradientEstimator):
 
 @dataclass(frozen=True)
 class VarianceTuningEstimator(NeighborhoodEstimator):
-    """VMI-FGSM's gradient, corrected by the previous step's difference between its neighborhood's mean and itself."""
+    """VMI-FGSM's gradient, corrected by the previous step's difference between its neighborhood's mean and itself.
+
+    Args:
+        samples: The number of noise images per step.
+        radius: The half-width of the noise, as a multiple of ``eps``.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, VarianceTuningEstimator
+        >>> MIFGSM(estimator=VarianceTuningEstimator(samples=4)).passes
+        50
+    """
 
     @property
     @override
@@ -77,7 +87,14 @@ class GradientNormPenaltyEstimator(NeighborhoodEstimator):
     """PGN's gradient: at each sample, an interpolation of its gradient and the gradient one step downhill.
 
     Args:
+        samples: The number of noise images per step.
+        radius: The half-width of the noise, as a multiple of ``eps``.
         balance: The weight of the second gradient.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, GradientNormPenaltyEstimator
+        >>> MIFGSM(estimator=GradientNormPenaltyEstimator(samples=2)).passes
+        40
     """
 
     radius: float = 3.0
@@ -108,8 +125,15 @@ class FlatnessEstimator(NeighborhoodEstimator):
     """MEF's gradient: the mean over samples, each of which is offset along its own history of gradients.
 
     Args:
+        samples: The number of noise images per step.
+        radius: The half-width of the noise, as a multiple of ``eps``.
         exploration: The scale of the offset, as a multiple of ``eps``.
         inner_decay: The weight with which a sample's history is subtracted from its normalised gradient.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, FlatnessEstimator
+        >>> MIFGSM(estimator=FlatnessEstimator(samples=2)).passes
+        20
     """
 
     radius: float = 2.0

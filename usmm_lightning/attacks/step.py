@@ -7,18 +7,17 @@ import torch
 from torch import Tensor
 
 from usmm_lightning.attacks.estimators import EstimatorInputs, GradientEstimator
-from usmm_lightning.attacks.kernel import Kernel
+from usmm_lightning.attacks.kernel import Kernel, KernelState
 from usmm_lightning.transforms import Draws
 from usmm_lightning.utils.pixels import compute_norms
 
 
 class StepInputs(NamedTuple):
-    """What a step reads. ``kernel_draws`` has one entry for each kernel call."""
+    """What a step reads. ``kernel_draws`` has an entry for each kernel call, and in it one for each member."""
 
     clean: Tensor
     labels: Tensor
-    kernel_state: Any
-    kernel_draws: list[Draws]
+    kernel_draws: list[list[Draws]]
     estimator_draws: Draws
 
 
@@ -29,6 +28,7 @@ class StepState(NamedTuple):
     velocity: Tensor
     valid_steps: Tensor
     estimator_state: Any
+    kernel_state: KernelState
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,14 @@ class Step:
     targeted: bool
 
     def __call__(self, inputs: StepInputs, state: StepState, chunk_size: int) -> StepState:
-        draws = iter(inputs.kernel_draws)
+        draws, kernel_state = iter(inputs.kernel_draws), state.kernel_state
 
         def compute_gradient(point: Tensor) -> Tensor:
-            return self.kernel.compute_gradient(point, inputs.labels, next(draws), inputs.kernel_state, chunk_size)
+            nonlocal kernel_state
+            result, kernel_state = self.kernel.compute_gradient(
+                point, inputs.labels, next(draws), kernel_state, chunk_size
+            )
+            return result
 
         gradient, estimator_state = self.estimator.estimate(
             EstimatorInputs(state.adversarial, state.velocity, inputs.estimator_draws, compute_gradient),
@@ -66,7 +70,7 @@ class Step:
             point = state.adversarial.addcdiv(
                 velocity, compute_norms(velocity, 2).clamp(min=tiny), value=self.step_size
             )
-        return StepState(self.project(point, inputs.clean), velocity, valid_steps, estimator_state)
+        return StepState(self.project(point, inputs.clean), velocity, valid_steps, estimator_state, kernel_state)
 
     def project(self, point: Tensor, clean: Tensor) -> Tensor:
         """Return the nearest point within ``eps`` of ``clean``, clipped to [0, 1]. Overwrites ``point``."""

@@ -44,6 +44,16 @@ def trades_loss(clean_logits: Tensor, adversarial_logits: Tensor, labels: Tensor
 
     Returns:
         The mean over the batch, in at least float32.
+
+    Raises:
+        ValueError: If the logits differ in shape.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning import trades_loss
+        >>> logits = torch.zeros(1, 2)
+        >>> round(trades_loss(logits, logits, torch.tensor([0])).item(), 3)
+        0.693
     """
     clean, adversarial = _compute_log_probabilities(clean_logits, adversarial_logits)
     losses = F.cross_entropy(clean, labels, reduction="none") + beta * _compute_divergence(clean, adversarial)
@@ -61,6 +71,16 @@ def mart_loss(clean_logits: Tensor, adversarial_logits: Tensor, labels: Tensor, 
 
     Returns:
         The mean over the batch, in at least float32.
+
+    Raises:
+        ValueError: If the logits differ in shape, or the labels are probabilities.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning import mart_loss
+        >>> logits = torch.zeros(1, 2)
+        >>> round(mart_loss(logits, logits, torch.tensor([0])).item(), 3)
+        1.386
     """
     clean, adversarial = _compute_log_probabilities(clean_logits, adversarial_logits)
     if labels.shape != clean.shape[:1] or labels.is_floating_point():

@@ -15,8 +15,21 @@ from usmm_lightning.transforms.samples import apply_to_inputs
 class AdversarialTransform(nn.Module):
     """``transform(x, y)`` returns adversarial images made on a frozen copy of ``surrogate``.
 
-    ``partners`` is a pool for mixing attacks, for batches that may hold a single class. Like any augmentation it
-    draws from the global random state unless it is given a generator. It adds nothing to a ``state_dict``.
+    Like any augmentation, it draws from the global random state unless it is given a generator. It adds nothing to a
+    ``state_dict``.
+
+    Args:
+        attack: One of our attacks, or any ``(model, x, y)`` callable.
+        surrogate: A model, or a name for ``Classifier.pretrained``.
+        partners: ``(images, labels)`` for mixing attacks, for batches that may hold a single class.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning import FGSM, AdversarialTransform
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 4))
+        >>> x, y = torch.rand(2, 3, 8, 8), torch.tensor([0, 1])
+        >>> AdversarialTransform(FGSM(), model)(x, y).shape
+        torch.Size([2, 3, 8, 8])
     """
 
     def __init__(

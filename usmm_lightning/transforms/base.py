@@ -32,6 +32,18 @@ class Transform(nn.Module):
     Attributes:
         copies: The number of copies per image that an attack makes by default.
         needs_partners: Whether ``draw`` calls ``rows.partners``.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import Draws, Transform
+        >>> class RandomGain(Transform):
+        ...     def draw(self, rows):
+        ...         return Draws(gain=rows.uniform(1, 1, 1))
+        ...
+        ...     def transform(self, x, draws):
+        ...         return x * draws["gain"]
+        >>> RandomGain()(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 3, 8, 8])
     """
 
     copies: int = 1
@@ -71,6 +83,13 @@ class Transform(nn.Module):
             *others: Further inputs to pass through.
             partners: ``(images, labels)`` for the mixing transforms; the batch by default.
             generator: The source of all draws; the global one by default.
+
+        Returns:
+            The new images, or all inputs with the first image replaced.
+
+        Raises:
+            TypeError: If the inputs hold no image, or hold boxes or masks.
+            ValueError: If a mixing transform has no labels, or no partner of another class.
         """
         augment = partial(self._augment, partners=partners or self._partners, generator=generator)
         return apply_to_inputs(augment, x, y, *others)
@@ -101,6 +120,12 @@ class ModuleTransform(Transform):
     Args:
         module: Maps a (1, C, H, W) batch to a batch of a fixed size.
         copies: The number of copies per image that an attack makes by default.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import ModuleTransform
+        >>> ModuleTransform(torch.nn.Dropout(0.1))(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 3, 8, 8])
     """
 
     def __init__(self, module: nn.Module, copies: int = 1) -> None:
@@ -137,6 +162,14 @@ class Compose(Transform):
 
     Args:
         *parts: Our transforms or torchvision's, or lists of them.
+
+    Raises:
+        TypeError: If a part is any other module. Wrap that in ``ModuleTransform``.
+
+    Example:
+        >>> from usmm_lightning.transforms import Compose, MixMask, UniformScale
+        >>> Compose(UniformScale(scales=5), MixMask(mixes=3)).copies
+        15
     """
 
     def __init__(self, *parts: nn.Module | Sequence[nn.Module]) -> None:
@@ -174,7 +207,16 @@ class _IdentityJacobian(torch.autograd.Function):
 
 
 class AtCopy(Compose):
-    """A ``Compose`` whose gradient is taken at the copy, not through the parts. They must not move pixels."""
+    """A ``Compose`` whose gradient is taken at the copy, not through the parts. They must not move pixels.
+
+    Args:
+        *parts: Our transforms or torchvision's, or lists of them.
+
+    Example:
+        >>> from usmm_lightning.transforms import AtCopy, UniformScale
+        >>> AtCopy(UniformScale(scales=5)).copies
+        5
+    """
 
     def transform(self, x: Tensor, draws: Draws) -> Tensor:
         copy: Tensor = _IdentityJacobian.apply(x, self, draws)
@@ -182,7 +224,16 @@ class AtCopy(Compose):
 
 
 class WithOriginal(Compose):
-    """A ``Compose`` with one more copy: the image itself."""
+    """A ``Compose`` with one more copy: the image itself.
+
+    Args:
+        *parts: Our transforms or torchvision's, or lists of them.
+
+    Example:
+        >>> from usmm_lightning.transforms import UniformScale, WithOriginal
+        >>> WithOriginal(UniformScale(scales=5)).copies
+        6
+    """
 
     def __init__(self, *parts: nn.Module | Sequence[nn.Module]) -> None:
         super().__init__(*parts)

@@ -47,7 +47,18 @@ class _Axis:
 
 
 class BlockOperations(Transform):
-    """Cuts an image into ``blocks`` x ``blocks`` at random and gives each block one of SIT's ten operations."""
+    """Cuts an image into ``blocks`` x ``blocks`` at random and gives each block one of SIT's ten operations.
+
+    Args:
+        blocks: The number of blocks along each axis.
+        copies: The number of copies per image that an attack makes by default.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import BlockOperations
+        >>> BlockOperations(blocks=2)(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 3, 8, 8])
+    """
 
     def __init__(self, blocks: int = 3, copies: int = 15) -> None:
         super().__init__()
@@ -59,7 +70,7 @@ class BlockOperations(Transform):
         # A sorted draw without replacement; on a side too short for it, the last bands are empty.
         cuts = rows.uniform(max(size, self.blocks) - 1).topk(self.blocks - 1).indices.sort().values + 1
         ends = torch.ones_like(rows.image)[:, None]
-        return torch.cat([ends * 0, cuts.clamp(max=size), ends * size], 1).to(rows.x.dtype)
+        return torch.cat([torch.zeros_like(ends), cuts.clamp(max=size), ends * size], 1).to(rows.x.dtype)
 
     def draw(self, rows: Rows) -> Draws:
         channels, height, width = rows.x.shape[1:]

@@ -34,7 +34,19 @@ def _locate_segments(segments: Tensor, size: int) -> tuple[Tensor, Tensor, Tenso
 
 
 class BlockShuffle(Transform):
-    """Shuffles strips along a random axis, rotates each about its centre, then cuts and shuffles each strip."""
+    """Shuffles strips along a random axis, rotates each about its centre, then cuts and shuffles each strip.
+
+    Args:
+        blocks: The number of strips, and of blocks in each strip.
+        degrees: The bound of each strip's rotation.
+        copies: The number of copies per image that an attack makes by default.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import BlockShuffle
+        >>> BlockShuffle(blocks=2)(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 3, 8, 8])
+    """
 
     def __init__(self, blocks: int = 3, degrees: float = 24.0, copies: int = 20) -> None:
         super().__init__()

@@ -31,7 +31,18 @@ class _Scale(Transform):
 
 
 class UniformScale(_Scale):
-    """Multiplies by one of ``scales`` evenly spaced factors; a single one is the upper bound (US-MM, Eq. 7)."""
+    """Multiplies by one of ``scales`` evenly spaced factors; a single one is the upper bound (US-MM, Eq. 7).
+
+    Args:
+        scales: The number of scale factors.
+        scale_range: The smallest and the largest scale factor.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import UniformScale
+        >>> UniformScale(scales=3)(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 3, 8, 8])
+    """
 
     def __init__(self, scales: int = 5, scale_range: tuple[float, float] = (0.1, 0.75)) -> None:
         super().__init__(scales, scale_range)
@@ -41,7 +52,18 @@ class UniformScale(_Scale):
 
 
 class HalvingScale(_Scale):
-    """Multiplies copy i by low + (high - low) / 2^i (US-MM, Eq. 6). The default range is SIM's."""
+    """Multiplies copy i by low + (high - low) / 2^i (US-MM, Eq. 6). The default range is SIM's.
+
+    Args:
+        scales: The number of scale factors.
+        scale_range: ``(low, high)``; scale i is low + (high - low) / 2^i.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import HalvingScale
+        >>> HalvingScale(scales=3)(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 3, 8, 8])
+    """
 
     def __init__(self, scales: int = 5, scale_range: tuple[float, float] = (0.0, 1.0)) -> None:
         super().__init__(scales, scale_range)
@@ -51,7 +73,18 @@ class HalvingScale(_Scale):
 
 
 class MixMask(Transform):
-    """Multiplies by 1 - r + 2r * partner and clips to [0, 1], with a new partner for every copy (US-MM, Eq. 8)."""
+    """Multiplies by 1 - r + 2r * partner and clips to [0, 1], with a new partner for every copy (US-MM, Eq. 8).
+
+    Args:
+        mixes: The number of copies per image that an attack makes by default.
+        mix_range: The r of the mask, from 0 to 1.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import MixMask
+        >>> MixMask(mix_range=0.3)(torch.rand(2, 3, 8, 8), torch.tensor([0, 1])).shape
+        torch.Size([2, 3, 8, 8])
+    """
 
     def __init__(self, mixes: int = 3, mix_range: float = 0.5) -> None:
         super().__init__()
@@ -70,7 +103,18 @@ class MixMask(Transform):
 
 
 class AddPartner(Transform):
-    """Adds ``weight`` times one of ``mixes`` partners, which the copies of other parts share (Admix). Unclipped."""
+    """Adds ``weight`` times one of ``mixes`` partners, which the copies of other parts share (Admix). Unclipped.
+
+    Args:
+        mixes: The number of partners for each image and step.
+        weight: The factor on the partner.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import AddPartner
+        >>> AddPartner(weight=0.1)(torch.rand(2, 3, 8, 8), torch.tensor([0, 1])).shape
+        torch.Size([2, 3, 8, 8])
+    """
 
     needs_partners = True
 
@@ -87,7 +131,18 @@ class AddPartner(Transform):
 
 
 class UniformNoise(Transform):
-    """Adds one of ``copies`` noise images, each uniform within a radius chosen from ``radii``. Unclipped."""
+    """Adds one of ``copies`` noise images, each uniform within a radius chosen from ``radii``. Unclipped.
+
+    Args:
+        radii: The half-widths to choose from, in pixel units.
+        copies: The number of copies per image that an attack makes by default.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import UniformNoise
+        >>> UniformNoise(radii=[0.05, 0.1])(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 3, 8, 8])
+    """
 
     def __init__(self, radii: Sequence[float] = (16 / 255,), copies: int = 1) -> None:
         super().__init__()

@@ -21,7 +21,17 @@ MIN_LENGTH, MAX_LENGTH = 2, 4
 
 
 class OperatorChain(Transform):
-    """Applies 2 to 4 of OPS's flips, shifts, rotations, dimmings and resizes, composed into one sampling grid."""
+    """Applies 2 to 4 of OPS's flips, shifts, rotations, dimmings and resizes, composed into one sampling grid.
+
+    Args:
+        copies: The number of copies per image that an attack makes by default.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import OperatorChain
+        >>> OperatorChain()(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 3, 8, 8])
+    """
 
     def __init__(self, copies: int = 20) -> None:
         super().__init__()

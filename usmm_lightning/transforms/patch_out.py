@@ -14,6 +14,12 @@ class PatchOut(Transform):
     Args:
         patch_size: The side of a patch, in pixels.
         keep_fraction: The fraction of patches that stay perturbed; at least one does.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import PatchOut
+        >>> PatchOut(patch_size=4)(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 3, 8, 8])
     """
 
     def __init__(self, patch_size: int = 16, keep_fraction: float = 130 / 196) -> None:

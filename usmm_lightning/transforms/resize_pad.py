@@ -15,7 +15,18 @@ def draw_placement(side: int, canvas: Tensor, zoom: Tensor, placement: Tensor) -
 
 
 class ResizePad(Transform):
-    """With probability ``probability``: enlarge, place on a black canvas ``ratio`` times the size, and shrink back."""
+    """With probability ``probability``: enlarge, place on a black canvas ``ratio`` times the size, and shrink back.
+
+    Args:
+        ratio: The side of the canvas, as a multiple of the image's.
+        probability: The probability that a copy is transformed.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import ResizePad
+        >>> ResizePad(ratio=1.5)(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 3, 8, 8])
+    """
 
     def __init__(self, ratio: float = 1.1, probability: float = 0.7) -> None:
         super().__init__()

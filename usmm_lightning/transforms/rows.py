@@ -11,7 +11,14 @@ from usmm_lightning.transforms.random_source import RandomSource
 
 
 class Draws(dict[str, Any]):
-    """A transform's parameters. Each value has one entry per row and can be sliced."""
+    """A transform's parameters. Each value has one entry per row and can be sliced.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import Draws
+        >>> Draws(gain=torch.arange(4)).take(slice(1, 3))
+        {'gain': tensor([1, 2])}
+    """
 
     def take(self, chunk: slice) -> "Draws":
         return Draws({k: v.take(chunk) if isinstance(v, Draws) else v[chunk] for k, v in self.items()})
@@ -30,13 +37,24 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Rows:
-    """What a transform draws for: ``len(rows)`` copies of the images ``x``, image by image."""
+    """What a transform draws for: ``len(rows)`` copies of the images ``x``, image by image.
+
+    Attributes:
+        x: The clean pixels.
+        image: Each row's index into ``x``.
+        copy: Each row's copy number, which is less than ``copies``.
+        copies: The number of distinct copies that the transform has.
+        cycle: Each row's index among the ``cycle_count`` runs of an image through its copies.
+        cycle_count: The number of those runs, over all images.
+        pool: The source of ``partners``.
+        random: The source of all draws.
+    """
 
     x: Tensor
-    image: Tensor  # the row's index into x
-    copy: Tensor  # which of the transform's own copies the row is
+    image: Tensor
+    copy: Tensor
     copies: int
-    cycle: Tensor  # which pass through one image's copies the row belongs to
+    cycle: Tensor
     cycle_count: int
     pool: PartnerPool | None
     random: RandomSource

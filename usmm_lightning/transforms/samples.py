@@ -1,7 +1,8 @@
 """Applies a batch function to the inputs that a torchvision pipeline passes."""
 
-import inspect
+import sys
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -9,13 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-_CONTAINER_MODULE = "torchvision.transforms.v2._container"
-_CALL_MODULES = (
-    "torch.nn.modules.module",
-    "usmm_lightning.transforms.base",
-    "usmm_lightning.transforms.adversarial",
-    __name__,
-)
+_CALL_MODULES = ("torch.nn.modules.module", "usmm_lightning.transforms.")
 
 
 def _is_called_by_container() -> bool:
@@ -24,10 +19,9 @@ def _is_called_by_container() -> bool:
     A container expects all inputs back, whereas a direct call on a batch returns only the images. Their arguments are
     identical, so only the caller distinguishes them.
     """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") in _CALL_MODULES:
-        frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__") == _CONTAINER_MODULE
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+    caller = next((name for name in modules if not name.startswith(_CALL_MODULES)), None)
+    return caller == "torchvision.transforms.v2._container"
 
 
 def _is_tv_tensor(value: Any) -> bool:

@@ -33,6 +33,12 @@ class ShiftRotate(Transform):
         copies: The number of copies per image that an attack makes by default.
         zoom: The bound of the natural logarithm of each block's scale.
         reflect: Whether positions outside the image are filled by reflection. Otherwise they are black.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning.transforms import ShiftRotate
+        >>> ShiftRotate(degrees=15)(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 3, 8, 8])
     """
 
     def __init__(

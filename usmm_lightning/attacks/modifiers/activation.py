@@ -1,7 +1,7 @@
 """Smooth derivatives for ReLU."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, override
@@ -71,6 +71,11 @@ class SoftReLU(BackwardModifier):
         softness: The relative width of the sigmoid; 0 is the true derivative. By default it is 0.5, or 0.8 for
             small images, whose feature maps have few positions and so less spread.
         required: Whether a surrogate without a ReLU is an error.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, SoftReLU
+        >>> MIFGSM(backward=SoftReLU(softness=0.3)).passes
+        10
     """
 
     softness: float | None = None
@@ -98,6 +103,11 @@ class SiLUDerivative(BackwardModifier):
 
     Args:
         start_layer: The layer from whose start onward ReLUs are changed; None changes all of them.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, SiLUDerivative
+        >>> MIFGSM(backward=SiLUDerivative("layer3.1")).passes
+        10
     """
 
     start_layer: str | None = None
@@ -105,11 +115,16 @@ class SiLUDerivative(BackwardModifier):
     @override
     @contextmanager
     def apply(self, inputs: ModifierInputs) -> Iterator[None]:
-        started = [True] if self.start_layer is None else []
-        with ExitStack() as stack:
-            if self.start_layer is not None:
-                layer = find_layer(get_layers(inputs.model, inputs.x), self.start_layer)
-                stack.callback(layer.register_forward_pre_hook(lambda *_: started.append(True)).remove)
-            description = "ReLU" if self.start_layer is None else f"ReLU after the start of {self.start_layer}"
-            with _replace_relu_slope(_compute_silu_slope, description, lambda: bool(started)):
+        if self.start_layer is None:
+            with _replace_relu_slope(_compute_silu_slope, "ReLU"):
                 yield
+            return
+        calls: list[None] = []
+        layer = find_layer(get_layers(inputs.model, inputs.x), self.start_layer)
+        with (
+            layer.register_forward_pre_hook(lambda *_: calls.append(None)),
+            _replace_relu_slope(
+                _compute_silu_slope, f"ReLU after the start of {self.start_layer}", lambda: bool(calls)
+            ),
+        ):
+            yield

@@ -74,6 +74,11 @@ class AttentionGradient(BackwardModifier):
     Args:
         factor: The factor.
         required: Whether a surrogate without attention is an error.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, AttentionGradient
+        >>> MIFGSM(backward=AttentionGradient(0.5)).passes
+        10
     """
 
     factor: float = 0.0
@@ -121,6 +126,11 @@ class TokenGradientRegularization(BackwardModifier):
         attention_factor: For attention weights, where each head loses the rows and columns of its extrema.
         qkv_factor: For the output of each ``qkv`` layer, where each channel loses its two extreme tokens.
         mlp_factor: For the output of each ``mlp`` layer, likewise.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, TokenGradientRegularization
+        >>> MIFGSM(backward=TokenGradientRegularization(mlp_factor=0.25)).passes
+        10
     """
 
     attention_factor: float = 0.25
@@ -152,6 +162,11 @@ class AttentionDiversification(BackwardModifier):
     Args:
         blocks: The indices of the attention layers to change; those beyond the surrogate's depth are ignored.
         spread: The half-width of the noise, which all rows share.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, AttentionDiversification
+        >>> MIFGSM(backward=AttentionDiversification(blocks=(0, 1))).passes
+        10
     """
 
     blocks: tuple[int, ...] = (0, 1, 4, 9, 11)
@@ -202,6 +217,11 @@ class MomentumEmbedding(BackwardModifier):
     Args:
         scale: The weight of the current output.
         decay: The weight of the previous forward pass's result, which is detached.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, MomentumEmbedding
+        >>> MIFGSM(backward=MomentumEmbedding(decay=0.2)).passes
+        10
     """
 
     scale: float = 0.8
@@ -210,11 +230,6 @@ class MomentumEmbedding(BackwardModifier):
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             parse_fraction(value, name)
-
-    @property
-    @override
-    def has_memory(self) -> bool:
-        return True
 
     @override
     def initialize_memory(self, context: AttackContext) -> dict[str, Tensor]:

@@ -34,6 +34,11 @@ class CleanFeatureMixup(BackwardModifier):
         probability: The probability that a layer is mixed, for each row and step.
         max_ratio: The upper bound of the clean features' weight, which is uniform for each channel.
         pool_size: The maximum number of partner images whose features are stored.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, CleanFeatureMixup
+        >>> MIFGSM(backward=CleanFeatureMixup(probability=0.2)).passes
+        10
     """
 
     probability: float = 0.1

@@ -27,6 +27,11 @@ class SoftMaxPool(BackwardModifier):
     Args:
         sharpness: The inverse temperature; 0 distributes the gradient evenly.
         required: Whether a surrogate without 2D max pooling is an error.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, SoftMaxPool
+        >>> MIFGSM(backward=SoftMaxPool(sharpness=5)).passes
+        10
     """
 
     sharpness: float = 10.0
@@ -34,9 +39,6 @@ class SoftMaxPool(BackwardModifier):
 
     def __post_init__(self) -> None:
         parse_fraction(self.sharpness, "sharpness")
-
-    def _compute_scores(self, x: Tensor) -> Tensor:
-        return x * self.sharpness
 
     def _handle_pooling(
         self,
@@ -57,7 +59,7 @@ class SoftMaxPool(BackwardModifier):
             span = (count - 1) * step + 1
             margins = [margin, max(0, span + (size - 1) * gap - side - margin), *margins]
             offsets.append([slice(index * gap, index * gap + span, step) for index in range(size)])
-        scores, windows = F.pad(self._compute_scores(x.detach()), margins, value=-torch.inf), list(product(*offsets))
+        scores, windows = F.pad(x.detach() * self.sharpness, margins, value=-torch.inf), list(product(*offsets))
         peak = F.max_pool2d(scores, kernel_size, stride or kernel_size, 0, dilation)  # type: ignore[arg-type]
         weights = [(scores[..., rows, columns] - peak).exp_() for rows, columns in windows]
 

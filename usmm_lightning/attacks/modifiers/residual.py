@@ -64,7 +64,7 @@ def _find_branches(context: AttackContext) -> tuple[int, ...]:
 
 class _Branches(NamedTuple):
     operands: tuple[int, ...]
-    dense_layers: dict[str, int]
+    dense_layers: list[str]
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,11 @@ class SkipGradient(BackwardModifier):
     Args:
         decay: The factor; by default 0.2 for additions and 0.5 for dense layers.
         required: Whether a surrogate without a residual branch is an error.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, SkipGradient
+        >>> MIFGSM(backward=SkipGradient(decay=0.5)).passes
+        10
     """
 
     decay: float | None = None
@@ -89,7 +94,7 @@ class SkipGradient(BackwardModifier):
     def initialize(self, context: AttackContext) -> _Branches:
         layers = get_layers(context.model, context.x)
         dense_names = [name for name, layer in layers.items() if type(layer).__name__.endswith("DenseLayer")]
-        return _Branches(_find_branches(context), dict.fromkeys(dense_names, 1))
+        return _Branches(_find_branches(context), dense_names)
 
     @override
     @contextmanager

@@ -20,8 +20,15 @@ from usmm_lightning.transforms import PatchOut, Transform
 class SGM(Attack):
     """Skip Gradient Method (Wu et al., 2020), for networks with skip connections. 1 pass per step.
 
+    ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
+
     Args:
         decay: The factor on each branch's gradient; by default 0.2, or 0.5 in a DenseNet.
+
+    Example:
+        >>> from usmm_lightning import SGM
+        >>> SGM(decay=0.5).passes
+        10
     """
 
     decay: float | None = None
@@ -34,9 +41,16 @@ class SGM(Attack):
 class BPA(Attack):
     """Backward Propagation Attack (Wang et al., 2023), for ResNets. 1 pass per step.
 
+    ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
+
     Args:
         start_layer: The layer from which ReLUs get SiLU's derivative; None changes all of them.
         sharpness: The inverse temperature of max pooling's softmax derivative.
+
+    Example:
+        >>> from usmm_lightning import BPA
+        >>> BPA(start_layer="layer4").passes
+        10
     """
 
     start_layer: str | None = "layer3.1"
@@ -50,9 +64,16 @@ class BPA(Attack):
 class PNA(Attack):
     """Pay No Attention with PatchOut (Wei et al., 2022), for transformers. 1 pass per step.
 
+    ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
+
     Args:
         patch_size: The side of a patch, in pixels.
         keep_fraction: The fraction of patches that are perturbed in each forward pass.
+
+    Example:
+        >>> from usmm_lightning import PNA
+        >>> PNA(patch_size=14).passes
+        10
     """
 
     patch_size: int = 16
@@ -69,10 +90,17 @@ class PNA(Attack):
 class TGR(Attack):
     """Token Gradient Regularization (Zhang et al., 2023), for timm's transformers. 1 pass per step.
 
+    ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
+
     Args:
         attention_factor: The factor on the gradient of the attention weights.
         qkv_factor: The factor on the gradient of each ``qkv`` layer's output.
         mlp_factor: The factor on the gradient of each ``mlp`` layer's output.
+
+    Example:
+        >>> from usmm_lightning import TGR
+        >>> TGR(mlp_factor=0.25).passes
+        10
     """
 
     attention_factor: float = 0.25
@@ -87,11 +115,18 @@ class TGR(Attack):
 class FPR(Attack):
     """Forward Propagation Refinement (Ren et al., 2025), for timm's transformers. 1 pass per step.
 
+    ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
+
     Args:
         blocks: The indices of the blocks whose attention weights are randomised.
         spread: The half-width of that multiplicative noise.
         scale: The weight of the current output of each ``attn`` and ``mlp`` layer.
         decay: The weight of its previous result.
+
+    Example:
+        >>> from usmm_lightning import FPR
+        >>> FPR(blocks=(0, 1)).passes
+        10
     """
 
     blocks: tuple[int, ...] = (0, 1, 4, 9, 11)

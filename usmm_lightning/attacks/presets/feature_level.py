@@ -15,10 +15,17 @@ from usmm_lightning.transforms import ResizePad, Transform
 class FIA(Attack):
     """Feature Importance-aware Attack (Wang et al., 2021). 1 pass per step, after ``samples`` for the weights.
 
+    ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
+
     Args:
         layer: The layer's name. By default it is the published one, or a block a third of the way through.
         samples: The number of masked images that the weights are summed over.
         drop_probability: The probability that a mask zeroes a value.
+
+    Example:
+        >>> from usmm_lightning import FIA
+        >>> FIA(layer="layer2", samples=5).passes
+        15
     """
 
     layer: str | None = None
@@ -33,10 +40,17 @@ class FIA(Attack):
 class BFA(Attack):
     """Black-box Feature-driven Attack (Wang et al., 2024). 1 pass per step, after ``2 * samples`` for the weights.
 
+    ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
+
     Args:
         layer: The layer's name. By default it is the published one, or a block a third of the way through.
         samples: The number of offset images that the weights are summed over.
         offset: The L2 length of an offset. By default it is 28 at 3 x 224 x 224, and as large per value at other sizes.
+
+    Example:
+        >>> from usmm_lightning import BFA
+        >>> BFA(layer="layer2", samples=5).passes
+        20
     """
 
     layer: str | None = None
@@ -53,10 +67,17 @@ class CFM(Attack):
 
     It was designed for ``targeted=True``.
 
+    ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
+
     Args:
         probability: The probability that a layer is mixed, for each image and step.
         max_ratio: The upper bound of the clean features' weight.
         pool_size: The maximum number of partner images whose features are stored.
+
+    Example:
+        >>> from usmm_lightning import CFM
+        >>> CFM(targeted=True, steps=100).passes
+        100
     """
 
     steps: int = 300

@@ -11,9 +11,16 @@ from usmm_lightning.attacks.neighborhood import FlatnessEstimator, GradientNormP
 class VMIFGSM(Attack):
     """MI-FGSM with variance tuning (Wang and He, 2021). ``samples + 1`` passes per step.
 
+    ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
+
     Args:
         samples: The number of neighbors per step.
         radius: The half-width of the neighborhood, as a multiple of ``eps``.
+
+    Example:
+        >>> from usmm_lightning import VMIFGSM
+        >>> VMIFGSM(samples=4).passes
+        50
     """
 
     samples: int = 20
@@ -27,10 +34,17 @@ class VMIFGSM(Attack):
 class PGN(Attack):
     """Penalizing Gradient Norm (Ge et al., 2023). ``2 * samples`` passes per step.
 
+    ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
+
     Args:
         samples: The number of neighbors per step.
         radius: The half-width of the neighborhood, as a multiple of ``eps``.
         balance: The weight of the gradient one step downhill from each neighbor.
+
+    Example:
+        >>> from usmm_lightning import PGN
+        >>> PGN(samples=2).passes
+        40
     """
 
     samples: int = 20
@@ -45,11 +59,18 @@ class PGN(Attack):
 class MEF(Attack):
     """Maximin Expected Flatness (Qiu et al., 2024), with 20 steps of 1.6/255. ``samples`` passes per step.
 
+    ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
+
     Args:
         samples: The number of neighbors per step. Each keeps one image-sized state.
         radius: The half-width of the neighborhood, as a multiple of ``eps``.
         exploration: The scale of each neighbor's offset along its state, as a multiple of ``eps``.
         inner_decay: The weight with which a state is subtracted from its neighbor's normalised gradient.
+
+    Example:
+        >>> from usmm_lightning import MEF
+        >>> MEF(samples=2).passes
+        40
     """
 
     steps: int = 20

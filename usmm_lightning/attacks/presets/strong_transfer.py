@@ -29,6 +29,8 @@ class StrongTransfer(Attack):
 
     Each member of an ensemble gets its own copies, and their normalised gradients are averaged.
 
+    ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
+
     Args:
         steps: The number of steps; 10 by default, or 33 if ``targeted``.
         momentum: The decay of the running sum of gradients; 1 by default, or 0.6 if ``targeted``.
@@ -37,6 +39,14 @@ class StrongTransfer(Attack):
         shift_chance: The probability that a copy is shifted along an axis; chosen by image size by default.
         degrees: The bound of each block's rotation; likewise.
         zoom: The bound of the natural logarithm of each block's scale; likewise.
+
+    Example:
+        >>> import torch
+        >>> from usmm_lightning import StrongTransfer
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 4))
+        >>> x, y = torch.rand(2, 3, 8, 8), torch.tensor([0, 1])
+        >>> StrongTransfer(eps="8/255", steps=2)(model, x, y).shape
+        torch.Size([2, 3, 8, 8])
     """
 
     steps: int | None = None  # type: ignore[assignment]
