@@ -100,9 +100,8 @@ def load_or_compute(path: Path, compute, *arguments) -> Tensor:
 
 def compute_successes(name: str, arguments: argparse.Namespace, x: Tensor, y: Tensor) -> Tensor:
     """Return whether the attack succeeds, for each (image, victim)."""
-    setting = f"{arguments.split}-eps{arguments.eps}" + "-targeted" * arguments.targeted
-    directory = arguments.work / setting / (arguments.surrogate + "-float32" * arguments.float32) / name
-
+    setting = f"{arguments.split}-eps{arguments.eps}{'-targeted' if arguments.targeted else ''}"
+    directory = arguments.work / setting / f"{arguments.surrogate}{'-float32' if arguments.float32 else ''}" / name
     dtype = torch.float32 if arguments.float32 else None
 
     def predict_group(start: int) -> Tensor:

@@ -49,7 +49,7 @@ FIGURES = {
         },
     ),
 }
-PARTNERS = 64
+PARTNER_COUNT = 64
 KEYS = ["group", "method", "setting"]
 
 
@@ -67,7 +67,7 @@ def create_loader(images: Subset, count: int, batch_size: int) -> DataLoader:
 def measure_attacks(attacks: dict[tuple, Attack], arguments: argparse.Namespace) -> pd.DataFrame:
     """A row for each group, attack, surrogate, victim and batch. Scoring batches apart lets attacks be paired."""
     images = load_shuffled_images(arguments.data, arguments.size)
-    partners = tuple(next(iter(create_loader(images, PARTNERS, PARTNERS))))
+    partners = tuple(next(iter(create_loader(images, PARTNER_COUNT, PARTNER_COUNT))))
     surrogates = {name: Classifier.pretrained(MODELS[name]).frozen() for name in arguments.surrogates}
     victims = {name: Classifier.pretrained(model) for name, model in VICTIMS.items()}
     # Named by their settings, so that the table and the figures share what they have in common.
@@ -108,10 +108,10 @@ def summarise_cells(cells: pd.DataFrame) -> pd.DataFrame:
 
 def plot_results(results: pd.DataFrame, path: Path) -> None:
     panels = results.groupby("group", sort=False)
-    down, across = -(-len(panels) // 3), min(len(panels), 3)
-    drawing = Figure(figsize=(4 * across, 3.2 * down), layout="constrained")
+    row_count, column_count = -(-len(panels) // 3), min(len(panels), 3)
+    drawing = Figure(figsize=(4 * column_count, 3.2 * row_count), layout="constrained")
     for index, (figure, panel) in enumerate(panels, 1):
-        axis = drawing.add_subplot(down, across, index, xlabel=FIGURES[figure][0], ylabel="mean success, %")
+        axis = drawing.add_subplot(row_count, column_count, index, xlabel=FIGURES[figure][0], ylabel="mean success, %")
         for (method, surrogate), line in panel.groupby(["method", "surrogate"], sort=False):
             label = f"{method}, {surrogate}"
             axis.errorbar(line.setting, line["mean"], line["± mean"], marker="o", elinewidth=0.5, label=label)

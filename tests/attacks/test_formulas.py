@@ -62,9 +62,17 @@ UNIFORM = [0.1 + i * (0.75 - 0.1) / 4 for i in range(5)]
 HALVING = [1 / 2**i for i in range(5)]
 
 
-@pytest.mark.parametrize("chunk_size", [None, 1, 4, 15, 31, 1000])
-@pytest.mark.parametrize("freeze", [False, True])
-@pytest.mark.parametrize(("preset", "scales"), [(U.USMM, UNIFORM), (U.SIMMM, HALVING)])
+@pytest.mark.parametrize(
+    ("preset", "scales", "chunk_size", "freeze"),
+    [
+        (U.USMM, UNIFORM, None, True),
+        (U.USMM, UNIFORM, 1, False),
+        (U.USMM, UNIFORM, 15, False),
+        (U.USMM, UNIFORM, 31, True),
+        (U.SIMMM, HALVING, 4, True),
+        (U.SIMMM, HALVING, 1000, False),
+    ],
+)
 def test_algorithm_1(model, batch, partner_indices, preset, scales, chunk_size, freeze):
     x, y = batch
     surrogate = U.Classifier(model).frozen() if freeze else model

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import create_generator, create_images, create_network
-from usmm_lightning import PRESETS, make_attack
+from usmm_lightning import make_attack
 
 NAMES = [
     "usmm",
@@ -49,20 +49,11 @@ def cases(draw):
     return run, x, options
 
 
-def test_names_are_presets():
-    assert set(NAMES) <= set(PRESETS)
-
-
-@given(cases())
-def test_examples_lie_within_budget_and_range(case):
+@given(cases(), st.integers(1, 9))
+def test_examples_lie_within_budget_and_range_for_any_chunk_size(case, chunk_size):
     run, x, options = case
     result = run()
     norms = (result - x).flatten(1).norm(torch.inf if options["norm"] == "linf" else 2, dim=1)
     assert norms.max() <= options["eps"] + 1e-12
     assert 0 <= result.min() <= result.max() <= 1
-
-
-@given(cases(), st.integers(1, 9))
-def test_result_is_independent_of_chunk_size(case, chunk_size):
-    run, *_ = case
-    torch.testing.assert_close(run(chunk_size=chunk_size), run())
+    torch.testing.assert_close(run(chunk_size=chunk_size), result)

@@ -25,7 +25,6 @@ def run_attack(model, *batch, attack=ATTACK, **options):
         (normalise, "mean= and std="),
         (lambda x: x - 0.1, r"\[0, 1\]"),
         (lambda x: x * 255, "divide by 255"),
-        (lambda x: (x * 255).byte(), "uint8"),
         (lambda x: x.permute(0, 2, 3, 1), "channels-last"),
         (lambda x: x[0], r"\(N, C, H, W\)"),
         (lambda x: x.index_fill(3, torch.tensor(0), torch.nan), "NaN"),
@@ -33,8 +32,14 @@ def run_attack(model, *batch, attack=ATTACK, **options):
 )
 def test_invalid_pixels_name_the_cause(corrupt, message):
     x, y = create_images()
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises(ValueError, match=message):
         run_attack(create_network(), corrupt(x), y)
+
+
+def test_integer_pixels_are_rejected():
+    x, y = create_images()
+    with pytest.raises(TypeError, match="uint8"):
+        run_attack(create_network(), (x * 255).byte(), y)
 
 
 def test_rounding_error_outside_the_range_is_accepted():

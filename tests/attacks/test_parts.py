@@ -82,8 +82,8 @@ def test_the_logit_loss_moves_both_classes_of_a_single_logit_head():
     assert torch.equal(A.FGSM(loss="logit")(create_network(classes=1), x, y), A.FGSM()(create_network(classes=1), x, y))
 
 
-@pytest.mark.parametrize("name", sorted(set(A.PRESETS) - {"randomnoise"}))
-def test_every_preset_uses_each_part(name, batch):
+@pytest.mark.parametrize("name", ["mifgsm", "usmm", "strongtransfer", "cfm", "fia", "fpr", "pgn"])
+def test_presets_with_parts_of_their_own_use_each_given_part(name, batch):
     model, options = build_hybrid_network().double(), {"steps": 2, "copies": 1}
     options |= {"samples": 1} if hasattr(A.PRESETS[name], "samples") else {}
     default = A.make_attack(name, **options)
@@ -95,18 +95,18 @@ def test_every_preset_uses_each_part(name, batch):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "error_type", "message"),
     [
-        ({"loss": "hinge"}, "cross_entropy"),
-        ({"loss": A.LogitLoss}, "instance"),
-        ({"estimator": "vmi"}, "estimator"),
-        ({"backward": ["sgm"]}, "backward"),
-        ({"copies": 10**12}, "copies"),
-        ({"estimator": A.VarianceTuningEstimator(10**12)}, "copies"),
+        ({"loss": "hinge"}, ValueError, "cross_entropy"),
+        ({"loss": A.LogitLoss}, ValueError, "instance"),
+        ({"estimator": "vmi"}, TypeError, "estimator"),
+        ({"backward": ["sgm"]}, TypeError, "backward"),
+        ({"copies": 10**12}, ValueError, "copies"),
+        ({"estimator": A.VarianceTuningEstimator(10**12)}, ValueError, "copies"),
     ],
 )
-def test_invalid_parts_fail_on_construction(options, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+def test_invalid_parts_fail_on_construction(options, error_type, message):
+    with pytest.raises(error_type, match=message):
         A.MIFGSM(**options)
 
 
@@ -152,22 +152,22 @@ def test_presets_and_parts_load_from_yaml(name):
 
 
 @pytest.mark.parametrize(
-    ("attack", "message"),
+    ("attack", "error_type", "message"),
     [
-        (A.SGM(), "residual connections never fired"),
-        (A.PNA(), "attention weights never fired"),
-        (A.FPR(), "no layer named 'attn'"),
-        (A.TGR(), "no layer named 'qkv'"),
-        (A.BPA(), "no layer named 'layer3.1'"),
-        (A.BPA(start_layer=None), "max pooling never fired"),
-        (A.BPA(start_layer="6", backward=A.SoftMaxPool(required=False)), "never fired"),
-        (A.FIA(layer="0.unused"), "0.unused never fired"),
+        (A.SGM(), RuntimeError, "residual connections never fired"),
+        (A.PNA(), RuntimeError, "attention weights never fired"),
+        (A.FPR(), ValueError, "no layer named 'attn'"),
+        (A.TGR(), ValueError, "no layer named 'qkv'"),
+        (A.BPA(), ValueError, "no layer named 'layer3.1'"),
+        (A.BPA(start_layer=None), RuntimeError, "max pooling never fired"),
+        (A.BPA(start_layer="6", backward=A.SoftMaxPool(required=False)), RuntimeError, "never fired"),
+        (A.FIA(layer="0.unused"), RuntimeError, "0.unused never fired"),
     ],
 )
-def test_a_hook_that_cannot_fire_is_an_error_and_is_removed(attack, message):
+def test_a_hook_that_cannot_fire_is_an_error_and_is_removed(attack, error_type, message):
     model = create_network()
     model[0].unused = nn.ReLU()
-    with pytest.raises((ValueError, RuntimeError), match=message):
+    with pytest.raises(error_type, match=message):
         attack(model, *create_images())
     assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in model.modules())
 

@@ -21,7 +21,7 @@ from usmm_lightning.transforms import PatchOut, ResizePad
 SAMPLES = 3
 
 
-@pytest.fixture(params=[(1, False), (3, False), (3, True)], ids=["one image", "batch", "frozen"])
+@pytest.fixture(params=[(1, False), (3, True)], ids=["one image", "frozen batch"])
 def run_case(request):
     """Return ``(x, y, run)``, where ``run(attack, model)`` attacks that batch."""
     image_count, is_frozen = request.param

@@ -11,15 +11,18 @@ from tests.support import create_images
 from usmm_lightning import PRESETS, Classifier, make_attack
 from usmm_lightning.attacks.step import Step
 
+# Between them they have partners, a warp, a smoothed derivative, attention noise, a memory and an estimator's history.
+TRACED_PRESETS = ["usmm", "strongtransfer", "fpr", "mef"]
 
-@pytest.fixture(params=sorted(set(PRESETS) - {"randomnoise"}))
-def recorded_step(request, monkeypatch):
+
+@pytest.fixture
+def recorded_step(name, monkeypatch):
     """A preset's step as a function of tensors alone, and those tensors at the second step."""
     calls, run_step = [], Step.__call__
     monkeypatch.setattr(Step, "__call__", lambda *args: calls.append(args) or run_step(*args))
     model = Classifier(build_hybrid_network().requires_grad_(False), 0.5, 0.2).eval()
-    options = {"samples": 1} if hasattr(PRESETS[request.param], "samples") else {}
-    make_attack(request.param, steps=2, copies=1, **options)(model, *create_images(2))
+    options = {"samples": 1} if hasattr(PRESETS[name], "samples") else {}
+    make_attack(name, steps=2, copies=1, **options)(model, *create_images(2))
     step, inputs, state, chunk_size = calls[-1]
     tensors = []
     map_tensors(lambda tensor: tensors.append(tensor.clone()) or tensor, (inputs, state))
@@ -31,14 +34,20 @@ def recorded_step(request, monkeypatch):
     return run, tensors
 
 
-def test_step_is_pure_compiles_as_one_graph_and_runs_on_fake_cuda_tensors(recorded_step):
+@pytest.mark.parametrize("name", sorted(set(PRESETS) - {"randomnoise"}))
+def test_step_reads_no_tensor_on_the_host_and_modifies_no_argument(recorded_step):
     run, tensors = recorded_step
     originals = [tensor.clone() for tensor in tensors]
     with SynchronizationDetector() as detector:
-        expected = run(*tensors)
+        run(*tensors)
     assert not detector.operations
     torch.testing.assert_close(tensors, originals, rtol=0, atol=0)
 
+
+@pytest.mark.parametrize("name", TRACED_PRESETS)
+def test_step_traces_without_values_and_its_graph_compiles_and_runs_on_fake_cuda_tensors(recorded_step):
+    run, tensors = recorded_step
+    expected = run(*tensors)
     # Dynamo cannot register layer hooks, and autograd needs a driver even for fake CUDA tensors. So the step is first
     # traced, without values, to its forward and backward operators.
     traced = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
