@@ -17,13 +17,16 @@ nav:
       - surrogates.md
       - training.md
       - attacks.md
+      - models.md
       - metrics.md
       - cli.md
       - recipes.md
   - Measurements:
       - strength.md
       - performance.md
+      - gpu.md
       - reproduction.md
+  - glossary.md
   - api.md
   - Development:
       - architecture.md
