@@ -1,8 +1,11 @@
 """Which data and models the callback fits surrogates with. The fitting itself is replaced."""
 
+from contextlib import nullcontext
+
 import lightning as L
 import pytest
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from tests.support import (
     Module,
@@ -53,6 +56,7 @@ def test_fit_uses_the_training_loader_once_for_each_role(fitted):
     assert [(len(x), options["role"]) for x, options in fitted] == [(12, "evaluation"), (12, "training")]
     assert fitted[0][1]["class_count"] == 4
     assert set(callback.report.to_frame().surrogate) == {"pool", "live"}
+    assert [model.get("pool") for model in callback.report.models.values()] == [None, "auto"]
 
 
 @pytest.mark.parametrize(
@@ -67,6 +71,21 @@ def test_validation_uses_surrogate_data_or_else_its_own_loader(fitted, surrogate
     )
     assert [len(x) for x, _ in fitted] == [expected]
     assert ("evaluation data" in str(report)) == (surrogate_data is None)
+
+
+@pytest.mark.parametrize("is_single_use", [False, True])
+def test_evaluation_stream_is_fitted_on_only_if_it_restarts(fitted, is_single_use):
+    samples = list(zip(*create_self_labelled_images(12), strict=True))
+    source = iter(samples) if is_single_use else samples
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            for sample in source:  # noqa: UP028 (yield from would close the source)
+                yield sample
+
+    with pytest.raises(ValueError, match="surrogate_data") if is_single_use else nullcontext():
+        values, _ = evaluate_model(create_separating_network(), DataLoader(Stream(), 2), surrogates="auto")
+        assert (values["val_usmm_n"], len(fitted[0][0])) == (12, 12)
 
 
 def test_fitting_data_passes_through_the_batch_hooks(fitted):

@@ -41,19 +41,23 @@ FAULTS = {
 
 def test_sound_audit_passes_every_check():
     report = run_audit()
-    assert {check.name: check.passed for check in report.checks} == dict.fromkeys(FAULTS, True)
+    assert dict.fromkeys(FAULTS, True).items() <= {check.name: check.passed for check in report.checks}.items()
     assert "All checks passed" in str(report)
+    assert report.is_conclusive
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_check_fails_on_its_fault(name):
     report = FAULTS[name]()
     assert not get_check(report, name).passed
+    assert report.is_conclusive == (name not in ("surrogate_accuracy", "beats_noise", "gradients"))
     assert get_check(report, name).message in str(report).partition("Attack success rate")[0]
 
 
-def test_victim_without_a_gradient_fails_the_white_box_check():
-    assert not get_check(run_audit(victim=wrap_network(before=torch.Tensor.detach)), "white_box").passed
+def test_victim_without_a_gradient_has_no_white_box_check():
+    report = run_audit(victim=wrap_network(before=torch.Tensor.detach))
+    assert "white_box" not in {check.name for check in report.checks}
+    assert report.headlines[0].counts == run_audit().headlines[0].counts
 
 
 def test_attack_that_fools_every_image_need_not_beat_noise():

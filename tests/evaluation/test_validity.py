@@ -53,6 +53,7 @@ def test_failed_surrogate_does_not_change_the_headline():
 def test_images_with_a_nan_gradient_are_left_out():
     x, y = create_self_labelled_images()
     x[:, 0, 0, 0] = torch.arange(64) % 2 / 2
+    y = create_separating_network()(x).argmax(1)
     surrogate = nn.Sequential(Lambda(lambda x: x + 0 * x[:, :1, :1, :1].sqrt()), create_separating_network())
     values, report = evaluate_model(
         create_separating_network(), create_data_loader(x, y), surrogates=[surrogate], eps=0.01

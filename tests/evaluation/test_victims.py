@@ -165,3 +165,27 @@ def test_bare_timm_module_with_other_preprocessing_is_rejected():
         transfer_report(data, surrogates=[model], attack="fgsm")
     for classifier in (Classifier(model), Classifier.wrap(model)):
         assert transfer_report(data, surrogates=[classifier], attack="fgsm").cells[0].counts.n == 4
+
+
+@pytest.mark.parametrize("rows", [slice(4), slice(None, None, 4)], ids=["sorted", "spread"])
+def test_values_beyond_the_pixel_range_have_one_outcome_in_any_order(rows):
+    (x, y), changes = create_images(16), []
+    options = {"surrogates": [create_separating_network()], "attack": "fgsm", "eps": "2/255"}
+    x[rows, :, :4, :4] = 1.3
+    transfer_report(
+        create_data_loader(x, y),
+        on_examples=lambda _, __, indices, examples: changes.append((examples - x[indices]).abs().max()),
+        **options,
+    )
+    assert max(changes) == pytest.approx(2 / 255, abs=1e-6)
+    x[rows, :, :4, :4] = 1.6
+    with pytest.raises(ValueError, match=r"must lie in \[0, 1\]"):
+        transfer_report(create_data_loader(x, y), **options)
+
+
+def test_volumes_are_rejected_with_their_shape():
+    x, y, message = torch.rand(4, 1, 6, 8, 8), torch.arange(4), r"\(4, 1, 6, 8, 8\).*split into 2-D images"
+    with pytest.raises(ValueError, match=message):
+        transfer_report([(x, y)], surrogates=[create_separating_network()])
+    with pytest.raises(ValueError, match=message):
+        MIFGSM()(create_separating_network(), x, y)

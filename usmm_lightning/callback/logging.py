@@ -12,20 +12,20 @@ from usmm_lightning.evaluation.gallery import Example
 from usmm_lightning.metrics.counts import RATES
 from usmm_lightning.reporting import TransferReport
 from usmm_lightning.surrogates.registry import LIVE
+from usmm_lightning.utils.names import to_log_keys
 
 
 def get_logged_values(prefix: str, report: TransferReport) -> dict[str, float]:
     table = report.get_predictions()
-    values = {f"{prefix}_n": float(len(table))}
+    values = {f"{prefix}_n": float(len(table)), f"{prefix}_is_conclusive": float(report.is_conclusive)}
     if LIVE in report.victims:
         settings = report.get_source_settings()
         sources = next(iter(group_by_budget(settings).values()))
         outcomes = table.select_worst_case(sources, report.victims.index(LIVE), settings)
         values[f"{prefix}_clean_acc"] = outcomes.count_clean().rate("clean_acc")
         values |= {f"{prefix}_{rate}": outcomes.count().rate(rate) for rate in RATES[1:]}
-    for cell in report.cells:
-        # A slash would make ModelCheckpoint create a directory.
-        name = "_".join([prefix, cell.attack, cell.surrogate, cell.victim]).replace("/", "-")
+    names = (f"{prefix}_{cell.attack}_{cell.surrogate}_{cell.victim}" for cell in report.cells)
+    for name, cell in zip(to_log_keys(names), report.cells, strict=True):
         values |= {f"{name}_{rate}": cell.counts.rate(rate) for rate in RATES[1:]}
     return values
 

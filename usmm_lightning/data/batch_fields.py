@@ -24,11 +24,11 @@ def _get_children(node: Any) -> dict[Any, Any]:
     return {}
 
 
-def _iterate_tensors(node: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:
+def iterate_tensors(node: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:
     if isinstance(node, Tensor):
         yield path, node
     for key, child in _get_children(node).items():
-        yield from _iterate_tensors(child, (*path, key))
+        yield from iterate_tensors(child, (*path, key))
 
 
 def _resolve_key(batch: Any, key: Key, argument: str) -> Path:
@@ -47,7 +47,7 @@ def _resolve_key(batch: Any, key: Key, argument: str) -> Path:
 
 def _describe_batch(batch: Any) -> str:
     entries = [
-        f"{list(path) if len(path) != 1 else path[0]!r}: {tuple(t.shape)}" for path, t in _iterate_tensors(batch, ())
+        f"{list(path) if len(path) != 1 else path[0]!r}: {tuple(t.shape)}" for path, t in iterate_tensors(batch, ())
     ]
     return ", ".join(entries) or f"no tensors ({type(batch).__name__})"
 
@@ -99,8 +99,8 @@ class BatchReader:
             paths = list(self._find_image_paths(batch, (), batch))
         if not paths:
             raise ValueError(
-                f"BatchFields no images shaped (N, C, H, W) in the batch, which has {_describe_batch(batch)}. "
-                "Load them in that shape, and name them with image_key= if they are nested."
+                f"There are no images shaped (N, C, H, W) in the batch, which has {_describe_batch(batch)}. "
+                "Load them in that shape; volumes and videos must be split into 2-D images."
             )
         targets = (
             None if self.target_key is None else get_value(batch, _resolve_key(batch, self.target_key, "target_key"))
@@ -127,7 +127,7 @@ class BatchReader:
         rows = len(get_value(batch, images))
         # Look beside the images, and further out only if no other images there could own the labels.
         for depth in reversed(range(len(images))):
-            tensors = dict(_iterate_tensors(get_value(batch, images[:depth]), images[:depth]))
+            tensors = dict(iterate_tensors(get_value(batch, images[:depth]), images[:depth]))
             candidates = {path: t for path, t in tensors.items() if t.ndim in (1, 2) and len(t) == rows}
             others = [path for path, t in tensors.items() if t.ndim == 4 and path[:-1] != images[:-1]]
             if depth < len(images) - 1 and others:

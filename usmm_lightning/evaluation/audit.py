@@ -23,8 +23,11 @@ from usmm_lightning.evaluation.predictions import PredictionTable
 from usmm_lightning.evaluation.sources import ExampleSource
 from usmm_lightning.evaluation.stream import EvaluationStream
 from usmm_lightning.surrogates.surrogate import Surrogate
+from usmm_lightning.utils.labels import to_classes
 from usmm_lightning.utils.randomness import seed_global_generators
 from usmm_lightning.utils.store import ResultStore
+
+MAX_LISTED_CLASSES = 20
 
 
 @dataclass
@@ -62,6 +65,9 @@ class Audit:
                     stream = self._streams.get(key) or self._open_stream(key, batch, fields, loader_index)
                     mask, indices = stream.sampler.select_rows(len(usable))
                     self._add_rows(stream, fields, mask & usable, indices)
+                    if fields.labels is not None and self.max_images is not None:
+                        labels = to_classes(fields.labels, len(usable)).cpu()[usable]
+                        self._get_evaluator().diagnostics.classes.update(labels.tolist())
 
     def flush(self) -> None:
         """Score the images that are still buffered, and run the controls. No model runs after this."""
@@ -93,7 +99,13 @@ class Audit:
             if any(unscored):
                 raise ValueError(SINGLE_CLASS_MESSAGE)
             evaluator.diagnostics = EvaluationDiagnostics.merge(diagnostics)
-            return evaluator, [evaluator.concatenate(list(parts)) for parts in zip(*tables, strict=True)]
+            merged = [evaluator.concatenate(list(parts)) for parts in zip(*tables, strict=True)]
+        scored_classes = {label for table in merged for label in table.labels.unique().tolist()}
+        if omitted := sorted(evaluator.diagnostics.classes - scored_classes):
+            listed = ", ".join(map(str, omitted[:MAX_LISTED_CLASSES]))
+            rest = f" and {len(omitted) - MAX_LISTED_CLASSES} more" if len(omitted) > MAX_LISTED_CLASSES else ""
+            evaluator.diagnostics.add_notes(f"max_images left out every image of the classes {listed}{rest}.")
+        return evaluator, merged
 
     @contextmanager
     def _isolate(self) -> Iterator[None]:

@@ -14,7 +14,9 @@ class EvaluationDiagnostics:
     labelled: bool = True
     notes: list[str] = field(default_factory=list)
     properties: dict[str, ModelProperties] = field(default_factory=dict)  # by victim
-    counts: Counter[tuple[str, str]] = field(default_factory=Counter)  # by (victim, quantity of the controls)
+    controls: dict[str, Counter[str]] = field(default_factory=dict)  # by victim
+    white_box: dict[tuple[str, str], bool] = field(default_factory=dict)  # by (surrogate, victim)
+    classes: set[int] = field(default_factory=set)  # of all images, scored or not
     max_changes: dict[str, float] = field(default_factory=dict)  # by attack, for those without a declared budget
     label_checks: dict[str, LabelCheck] = field(default_factory=dict)  # by surrogate
 
@@ -34,7 +36,10 @@ class EvaluationDiagnostics:
         merged = cls(all(part.labelled for part in parts))
         for part in parts:
             merged.add_notes(*part.notes)
-            merged.counts.update(part.counts)
+            merged.classes |= part.classes
+            merged.white_box = part.white_box | merged.white_box
+            for victim, counts in part.controls.items():
+                merged.controls.setdefault(victim, Counter()).update(counts)
             merged.properties = part.properties | merged.properties
             merged.label_checks = part.label_checks | merged.label_checks
             for attack, change in part.max_changes.items():

@@ -16,11 +16,12 @@ from usmm_lightning.evaluation.gallery import GALLERY_IMAGES, Example
 from usmm_lightning.evaluation.predictions import INVALID, PredictionTable
 from usmm_lightning.evaluation.sources import ExampleRequest, ExampleSource
 from usmm_lightning.evaluation.victim import Victim
+from usmm_lightning.evaluation.white_box import is_white_box
 from usmm_lightning.utils.labels import NO_CLASS, check_labels
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators
 from usmm_lightning.utils.store import ResultStore
 
-CONTROL_IMAGES = 64
+MIN_CONTROL_IMAGES, MAX_CONTROL_IMAGES, MAX_CONTROL_BYTES = 64, 512, 2**26
 
 
 @dataclass
@@ -32,15 +33,15 @@ class Evaluator:
     store: ResultStore = field(default_factory=ResultStore)
     diagnostics: EvaluationDiagnostics = field(default_factory=EvaluationDiagnostics)
     examples: list[Example] = field(default_factory=list)
-    control_images: ImageBuffer = field(default_factory=lambda: ImageBuffer(CONTROL_IMAGES))
+    control_images: ImageBuffer | None = None
 
     def get_settings(self) -> list[dict[str, Any]]:
         """Each source's settings, with the measured ``max_change`` if it declares no budget."""
         changes = {name: {"max_change": change} for name, change in self.diagnostics.max_changes.items()}
         return [source.settings | changes.get(source.attack_name, {}) for source in self.sources]
 
-    def is_white_box(self, source: int, victim: Victim) -> bool:
-        return not set(victim.fingerprints).isdisjoint(self.sources[source].description.get("sha256", []))
+    def is_white_box(self, source: int, victim: str) -> bool:
+        return self.diagnostics.white_box.get((self.sources[source].surrogate_name, victim), False)
 
     def find_victims_at_chance(self, table: PredictionTable) -> list[str]:
         if not (self.diagnostics.labelled and (class_count := self.diagnostics.class_count)):
@@ -64,6 +65,8 @@ class Evaluator:
         diagnostics, predict = self.diagnostics, partial(self._predict, images=images, padding=padding)
         clean = self._get_or_compute(lambda: images.content_hash, images, partial(predict, images.x))["predictions"]
         self._check_classes(images)
+        if not diagnostics.white_box:
+            self._find_white_box_pairs(images.x if padding is None else padding)
         self._add_nan_notes(clean)
         request, adversarial = ExampleRequest(images, diagnostics.class_count, pool, sample), []
         gallery_count = min(len(images), GALLERY_IMAGES - len(self.examples) // len(self.sources))
@@ -84,6 +87,9 @@ class Evaluator:
                 self.examples.append(
                     Example(source.attack_name, source.surrogate_name, original, x, label, predictions)
                 )
+        if self.control_images is None:
+            capacity = min(MAX_CONTROL_IMAGES, max(MIN_CONTROL_IMAGES, MAX_CONTROL_BYTES // images.x[0].nbytes))
+            self.control_images = ImageBuffer(capacity)
         self.control_images.add(images)
         missing, is_targeted = torch.full((len(images),), NO_CLASS), any(s.info.targeted for s in self.sources)
         if is_targeted and images.targets is None:
@@ -116,8 +122,7 @@ class Evaluator:
                 f"{source.attack_name} made an example of {Budget(budget.norm, change)}, over eps={budget}. Set the "
                 "attack's own budget to that eps, or raise eps."
             )
-        # The victims also get any values that augmentation left outside [0, 1].
-        result = predict(x if request.pixels is request.images.x else x + (request.images.x - request.pixels))
+        result = predict(request.restore_overshoot(x))
         return result | {"gallery": x[:gallery_count].to("cpu", copy=True), "valid": valid, "max_change": change}
 
     def _predict(self, x: Tensor, images: ImageBatch, padding: Tensor | None) -> dict[str, Any]:
@@ -125,6 +130,11 @@ class Evaluator:
         with seed_global_generators(derive_seed(self.seed, images.get_ids().tolist()), x.device):
             predictions = [victim.predict(x, self.chunk_size, padding) for victim in self.victims.values()]
         return {"predictions": torch.stack(predictions).cpu()}
+
+    def _find_white_box_pairs(self, x: Tensor) -> None:
+        for surrogate, source in {source.surrogate_name: source for source in self.sources}.items():
+            for name, victim in self.victims.items():
+                self.diagnostics.white_box[surrogate, name] = is_white_box(source, victim, x)
 
     def _add_nan_notes(self, predictions: Tensor) -> None:
         for name, row in zip(self.victims, predictions, strict=True):

@@ -13,6 +13,8 @@ class Headline:
     Attributes:
         threat_model: ``"transfer"``, which leaves white-box cells out, or ``"white-box"`` if there are no others.
         sources: The indices of the report's (surrogate, attack) rows that it covers.
+        targeted: Whether all of those attacks are targeted, so that an untargeted one may fool more.
+        mean_class_accuracy: The mean over classes of the worst-case accuracy; None without labels.
     """
 
     victim: str
@@ -21,6 +23,8 @@ class Headline:
     eps: float
     counts: Counts
     sources: list[int]
+    targeted: bool = False
+    mean_class_accuracy: float | None = None
 
     @property
     def budget(self) -> Budget:

@@ -62,15 +62,17 @@ class PredictionTable:
     ) -> "Outcomes":
         """An image is robust only if it is correct when clean and under every valid example.
 
-        It is invalid unless some attack other than a noise control gave a valid one.
+        A correct one is invalid unless some attack other than a noise control gave a valid example. If no image has
+        one, all are invalid.
         """
         outcomes = self.select_cell(sources[0], victim)
         worst = outcomes.clean
         for prediction in self.adversarial[list(sources), victim]:
             worst = torch.where((worst == outcomes.labels) & (prediction != INVALID), prediction, worst)
         attacks = [source for source in sources if AttackInfo.from_settings(settings[source]).kind != "noise"]
-        worst = worst.masked_fill((self.adversarial[attacks or list(sources), victim] == INVALID).all(0), INVALID)
-        return replace(outcomes, adversarial=worst, targets=None)
+        lacks_example = (self.adversarial[attacks or list(sources), victim] == INVALID).all(0)
+        is_invalid = lacks_example if lacks_example.all() else lacks_example & (outcomes.clean == outcomes.labels)
+        return replace(outcomes, adversarial=worst.masked_fill(is_invalid, INVALID), targets=None)
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,9 @@ class Outcomes:
         counts = flags.new_zeros(len(classes), flags.shape[1]).index_add_(0, inverse, flags)
         return {label: Counts(*row) for label, row in zip(classes.tolist(), counts.tolist(), strict=True)}
 
+    def as_unattacked(self) -> "Outcomes":
+        """All images, with their clean predictions."""
+        return replace(self, adversarial=self.clean)
+
     def count_clean(self) -> Counts:
-        """Over all images, as if unattacked."""
-        return replace(self, adversarial=self.clean).count()
+        return self.as_unattacked().count()

@@ -47,6 +47,10 @@ class ExampleRequest:
         clamped = self.images.x.clamp(0, 1)
         return self.images.x if torch.equal(clamped, self.images.x) else clamped
 
+    def restore_overshoot(self, examples: Tensor) -> Tensor:
+        """Add back what ``pixels`` clamped away, so that ``examples`` are within the budget of the images as given."""
+        return examples if self.pixels is self.images.x else examples + (self.images.x - self.pixels)
+
 
 @dataclass
 class ExampleSource:
@@ -117,12 +121,16 @@ class Generation:
 
     def create_sources(self, surrogates: dict[str, Surrogate]) -> list[ExampleSource]:
         runners = {name: create_runner(attack, self.eps) for name, attack in self.attacks.items()}
-        return [
-            GeneratedSource(attack_name, name, runner.settings, description, runner, surrogate, self)
-            for name, surrogate in surrogates.items()
-            for description in [describe_model(surrogate.model, surrogate.fingerprints)]
-            for attack_name, runner in runners.items()
-        ]
+        sources: list[ExampleSource] = []
+        for name, surrogate in surrogates.items():
+            description = describe_model(surrogate.model, surrogate.fingerprints)
+            if surrogate.pool:
+                description["pool"] = surrogate.pool
+            for attack_name, runner in runners.items():
+                sources.append(
+                    GeneratedSource(attack_name, name, runner.settings, description, runner, surrogate, self)
+                )
+        return sources
 
 
 @dataclass
@@ -136,6 +144,11 @@ class GeneratedSource(ExampleSource):
     def __post_init__(self) -> None:
         self.needs_partners, info = self.runner.needs_partners, self.info
         self._norm, self._eps = ("linf", None) if info.kind == "external" else (info.norm, info.eps)
+        if self.options.as_8_bit and info.eps is not None and 255 * info.eps < 1 - 1e-3:
+            raise ValueError(
+                f"eps={info.eps:.4g} is less than one level of an 8-bit image, so rounding {self.attack_name}'s "
+                "examples to 8 bits would erase them. Use an eps of at least 1/255."
+            )
 
     @override
     def check_labels(self, request: ExampleRequest) -> LabelCheck:
@@ -169,7 +182,9 @@ class GeneratedSource(ExampleSource):
         if options.as_8_bit:
             x = round_to_8_bits(x, request.pixels, self._norm, self._eps)
         if options.sink:
-            options.sink(self.attack_name, self.surrogate_name, request.images.get_indices(), x)
+            options.sink(
+                self.attack_name, self.surrogate_name, request.images.get_indices(), request.restore_overshoot(x)
+            )
         return x, valid
 
     def _generate(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:

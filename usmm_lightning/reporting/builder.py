@@ -1,6 +1,7 @@
 """From an evaluator's predictions to a report."""
 
 from collections.abc import Container
+from statistics import fmean
 
 from usmm_lightning.evaluation.budgets import group_by_budget
 from usmm_lightning.evaluation.checks import run_checks
@@ -22,19 +23,22 @@ def build_report(
     report = TransferReport([], {}, attacks, models, seed, diagnostics.labelled, list(diagnostics.notes))
     for index, source in enumerate(sources):
         surrogate = source.surrogate_name
-        for column, (name, victim) in enumerate(evaluator.victims.items()):
+        for column, name in enumerate(evaluator.victims):
             counts = table.select_cell(index, column).count(source.info.targeted)
-            flags = evaluator.is_white_box(index, victim), surrogate in seen_surrogates
+            flags = evaluator.is_white_box(index, name), surrogate in seen_surrogates
             report.cells.append(Cell(source.attack_name, surrogate, name, *flags, counts))
         is_name_taken = models.get(surrogate, source.description) != source.description
         models[f"{surrogate} (surrogate)" if is_name_taken else surrogate] = source.description
     budgets = group_by_budget(settings)
-    for column, (name, victim) in enumerate(evaluator.victims.items()):
+    for column, name in enumerate(evaluator.victims):
         for rank, (budget, indices) in enumerate(budgets.items()):
-            transferred = [index for index in indices if not evaluator.is_white_box(index, victim)]
-            counts = table.select_worst_case(transferred or indices, column, settings).count()
+            transferred = [index for index in indices if not evaluator.is_white_box(index, name)]
+            outcomes = table.select_worst_case(covered := transferred or indices, column, settings)
+            counts, by_class = outcomes.count(), outcomes.count_by_class().values()
+            targeted = {sources[i].info.targeted for i in covered if sources[i].info.kind != "noise"} == {True}
+            class_mean = fmean(c.rate("robust_acc") for c in by_class) if by_class and diagnostics.labelled else None
             threat_model = "transfer" if transferred else "white-box"
-            report.headlines.append(Headline(name, threat_model, *budget, counts, transferred or indices))
+            report.headlines.append(Headline(name, threat_model, *budget, counts, covered, targeted, class_mean))
             if transferred and counts.n and not rank:
                 report.worst_case[name] = counts
     report.notes += [

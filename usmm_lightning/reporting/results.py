@@ -60,6 +60,24 @@ class Results:
         """The victims' names, in the order of the table's columns."""
         return list(dict.fromkeys(cell.victim for cell in self.cells))
 
+    @property
+    def failed_checks(self) -> list[Check]:
+        """The checks that did not pass, whether or not they are critical."""
+        return [check for check in self.checks if not check.passed]
+
+    @property
+    def is_conclusive(self) -> bool:
+        """False if a critical check failed, a headline is undefined, or the report has no checks, as in version 1."""
+        return not self.find_inconclusive_reasons()
+
+    def find_inconclusive_reasons(self) -> list[str]:
+        reasons = [f"{check.name} failed" for check in self.failed_checks if check.is_critical]
+        if not self.headlines or not all(headline.counts.n for headline in self.headlines):
+            reasons.append("a headline is undefined")
+        if not self.checks:
+            reasons.append("no checks were run")
+        return reasons
+
     def rows(self) -> dict[tuple[str, str], list[Cell]]:
         """Return the cells of each (surrogate, attack), in the order of the table."""
         rows: dict[tuple[str, str], list[Cell]] = {}

@@ -2,17 +2,40 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
 from usmm_lightning.data.adapter import BatchAdapter
+from usmm_lightning.data.batch_fields import iterate_tensors
 from usmm_lightning.data.image_batch import ImageBatch
+from usmm_lightning.data.loaders import TransformedLoader, create_repeatable_loader
 from usmm_lightning.surrogates.pool import fit_pretrained_surrogate, fit_surrogates
+from usmm_lightning.surrogates.registry import AUTO
 from usmm_lightning.surrogates.surrogate import Surrogate
+from usmm_lightning.utils.hashing import compute_hash
 from usmm_lightning.utils.names import deduplicate_names
+from usmm_lightning.utils.randomness import seed_global_generators
 
 Role = Literal["evaluation", "training"]
+
+
+def _hash_first_batch(loader: Iterable[Any]) -> str | None:
+    with seed_global_generators(0, torch.device("cpu")):
+        batches = list(islice(create_repeatable_loader(loader)[0], 1))
+    return compute_hash(tensor for _, tensor in iterate_tensors(batches, ())) if batches else None
+
+
+def _restarts(loader: Iterable[Any]) -> bool:
+    """Whether each pass over ``loader`` starts from its beginning, as one over an indexed data set does."""
+    source = loader.loader if isinstance(loader, TransformedLoader) else loader
+    if isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset):
+        return True
+    first_hash = _hash_first_batch(source)
+    return first_hash is not None and first_hash == _hash_first_batch(source)
 
 
 @dataclass
@@ -35,8 +58,11 @@ class FittingContext:
         loader, reader = self.surrogate_data, self.adapter.reader
         if loader is None:
             loader, is_evaluation_data = self.get_default_loader()
-            if isinstance(loader, Iterator):
-                raise ValueError("The loader is an iterator, which fitting would exhaust. Pass surrogate_data=.")
+            if isinstance(loader, Iterator) or (is_evaluation_data and not _restarts(loader)):
+                raise ValueError(
+                    "The loader does not yield the same batches when it is read again, so fitting surrogates could "
+                    "exhaust it. Pass surrogate_data=."
+                )
             if is_evaluation_data:
                 self.notes.append("Surrogates were fitted on the evaluation data; surrogate_data= can give them more.")
         batches = {"loader": loader, "mean": self.adapter.mean, "std": self.adapter.std}
@@ -50,8 +76,9 @@ def _has_other_classes(surrogate: Surrogate, x: Tensor, sample: ImageBatch, clas
 
 
 def _fit_published(name: str, surrogate: Surrogate, class_count: int | None, context: FittingContext) -> Surrogate:
+    arguments = context.get_arguments()
     try:
-        fitted = fit_pretrained_surrogate(surrogate.model, class_count=class_count, **context.get_arguments())
+        fitted = fit_pretrained_surrogate(surrogate.model, class_count=class_count, **arguments)
     except ValueError as error:  # Its own predictions can still be attacked, and a check then fails.
         context.notes.append(f"{name} could not be fitted to the classes: {error}")
         return surrogate
@@ -80,5 +107,5 @@ def resolve_surrogates(
         surrogates.append((name, surrogate))
     if pool_role:
         pool = fit_surrogates(role=pool_role, class_count=class_count, **context.get_arguments())
-        surrogates += [(name, Surrogate(model)) for name, model in pool.items()]
+        surrogates += [(name, Surrogate(model, AUTO)) for name, model in pool.items()]
     return deduplicate_names(surrogates)

@@ -12,7 +12,7 @@ from usmm_lightning.freezing.live import LiveNetwork
 from usmm_lightning.models import Classifier
 from usmm_lightning.models.chunks import compute_logits
 from usmm_lightning.models.state import eval_mode
-from usmm_lightning.surrogates.label_check import LabelCheck, check_predictions
+from usmm_lightning.surrogates.label_check import LabelCheck, check_logits
 from usmm_lightning.utils.modules import ModuleCall
 from usmm_lightning.utils.randomness import seed_global_generators
 
@@ -21,12 +21,12 @@ MIN_OPTIMIZED_PARAMETERS = 20_000
 
 
 class Surrogate:
-    """``model`` as it was when it was first used, or frozen."""
+    """``model`` as it was when it was first used, or frozen. ``pool`` names the pool that it was fitted for."""
 
     is_live = False
 
-    def __init__(self, model: Classifier) -> None:
-        self.model = model
+    def __init__(self, model: Classifier, pool: str | None = None) -> None:
+        self.model, self.pool = model, pool
         self._class_counts: dict[torch.Size, int] = {}
         self._label_checks: dict[tuple[str, int | None], LabelCheck] = {}
 
@@ -54,7 +54,7 @@ class Surrogate:
         identity = self.model.compute_identity()
         if identity is not None and identity == vars(self).get("identity"):
             return self
-        surrogate = Surrogate(self.model)
+        surrogate = Surrogate(self.model, self.pool)
         surrogate.identity, surrogate.fingerprints = identity, self.model.compute_fingerprints()
         surrogate.search_model = self.model.frozen()
         return surrogate
@@ -80,8 +80,8 @@ class Surrogate:
             own_count = self.get_class_count(sample.x)
             if class_count in (None, own_count):
                 with seed_global_generators(0, sample.x.device):
-                    predictions = self.predict_classes(sample.x, chunk_size).cpu()
-                self._label_checks[key] = check_predictions(predictions, sample.classes.cpu(), own_count)
+                    logits = self._compute_logits(sample.x, chunk_size).cpu()
+                self._label_checks[key] = check_logits(logits, sample.classes.cpu())
             else:
                 self._label_checks[key] = LabelCheck(f"has {own_count} classes and the victims {class_count}")
         return self._label_checks[key]

@@ -89,8 +89,9 @@ class AdversarialBatchMixer:
         if isinstance(surrogate, LiveSurrogate):
             surrogate.refresh()
         selected = torch.randperm(len(usable), generator=generator)[:count]
-        # A blocking copy of the indices would wait for the device to finish its queued work.
-        rows, selected = (index.to(fields.images.device, non_blocking=True) for index in (usable[selected], selected))
+        # A blocking copy would wait for the queued work. Only CUDA keeps the source of another alive until it is read.
+        device, is_cuda = fields.images.device, fields.images.is_cuda
+        rows, selected = (index.to(device, non_blocking=is_cuda) for index in (usable[selected], selected))
         with preserve_state(surrogate.model) if surrogate.is_live else nullcontext():
             usable_images = self.adapter.read(fields, usable, self._predict)
             pool = self._get_partners(batch, fields, usable_images) if attack.needs_partners else None

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from usmm_lightning.models import Classifier
 from usmm_lightning.models.state import eval_mode, preserve_state
 from usmm_lightning.training.mixed_batch import MixedBatch
 from usmm_lightning.utils.labels import IGNORE_INDEX, to_classes
+from usmm_lightning.utils.names import to_log_keys
 from usmm_lightning.utils.randomness import seed_global_generators
 
 
@@ -68,12 +69,12 @@ class TrainingMonitor:
     def count_rows(self, source: str, row_count: int) -> None:
         self._row_counts[source] += row_count
 
-    def pop_values(self, sources: Iterable[str]) -> dict[str, float]:
+    def pop_values(self, sources: Collection[str]) -> dict[str, float]:
         """Return the latest accuracies, and the shares of time and of attacked rows since the previous call."""
         counts, self._row_counts = self._row_counts, Counter()
         accuracies, self._accuracies = self._accuracies, {}
-        # A slash would make ModelCheckpoint create a directory.
-        shares = {f"{name.replace('/', '-')}_share": counts[name] / max(counts.total(), 1) for name in sources}
+        keys = zip(to_log_keys(sources), sources, strict=True)
+        shares = {f"{key}_share": counts[name] / max(counts.total(), 1) for key, name in keys}
         return accuracies | shares | {"attack_time_share": self.timer.pop_attack_share()}
 
     def score_batch(self, batch: MixedBatch) -> None:

@@ -13,3 +13,8 @@ def deduplicate_names[T](items: Iterable[tuple[str, T]]) -> dict[str, T]:
             unique_name = f"{name}_{number}"
         named[unique_name] = item
     return named
+
+
+def to_log_keys(names: Iterable[str]) -> list[str]:
+    """Return distinct keys without a slash, which would make ModelCheckpoint create a directory."""
+    return list(deduplicate_names((name.replace("/", "-"), None) for name in names))

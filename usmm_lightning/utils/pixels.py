@@ -9,7 +9,9 @@ from torch import Tensor
 
 Statistic = float | Sequence[float] | Tensor
 
-MAX_OVERSHOOT = 0.15
+# How far values may lie outside [0, 1]: over much of an image, and over a connected region.
+MAX_COMMON_OVERSHOOT, MAX_LOCAL_OVERSHOOT = 0.15, 0.35
+MAX_OUTSIDE_FRACTION, MAX_ERASED_FRACTION = 0.3, 0.4
 
 
 def parse_fraction(value: float | str, name: str) -> float:
@@ -39,7 +41,8 @@ def check_layout(x: Tensor) -> None:
     if not x.is_floating_point():
         raise TypeError(f"Images must be floating point in [0, 1], got {x.dtype}. Convert with x.float() / 255.")
     if x.ndim != 4:
-        raise ValueError(f"Images must be shaped (N, C, H, W), got {tuple(x.shape)}. Add the missing dimensions.")
+        remedy = "Add the missing dimensions" if x.ndim < 4 else "Volumes and videos must be split into 2-D images"
+        raise ValueError(f"Images must be shaped (N, C, H, W), got {tuple(x.shape)}. {remedy}.")
     if x.shape[3] in (1, 3, 4) and x.shape[1] > 4:
         raise ValueError(
             f"Images must be shaped (N, C, H, W), but {tuple(x.shape)} looks channels-last. Use x.permute(0, 3, 1, 2)."
@@ -47,14 +50,19 @@ def check_layout(x: Tensor) -> None:
 
 
 def _is_augmentation(pixels: Tensor, is_declared: bool) -> bool:
-    """Whether values outside [0, 1] are resampling overshoot or erasing noise, rather than a wrong normalisation."""
-    side = (pixels > 1 + MAX_OVERSHOOT).float() - (pixels < -MAX_OVERSHOOT).float()
+    """Whether values outside [0, 1] are overshoot or erasing noise, rather than a wrong normalisation.
+
+    Each image is judged alone, so that the result does not depend on how images are batched.
+    """
+    is_outside = (pixels - 0.5).abs() > 0.5 + MAX_COMMON_OVERSHOOT
+    side = (pixels > 1 + MAX_LOCAL_OVERSHOOT).float() - (pixels < -MAX_LOCAL_OVERSHOOT).float()
     counts = side.abs().sum((1, 2, 3))
     adjacent_counts = torch.maximum(*((s[..., 1:] * s[..., :-1] > 0).sum((1, 2, 3)) for s in (side, side.mT)))
-    is_suspect = (counts > 0.25 * side[0].numel()) | (adjacent_counts > 0.6 * counts + counts.sqrt())
+    is_suspect = is_outside.float().mean((1, 2, 3)) > MAX_OUTSIDE_FRACTION
+    is_suspect |= adjacent_counts > 0.6 * counts + counts.sqrt()
     if is_declared:  # A rectangle may be erased with one random colour in normalised space.
-        is_suspect &= (side != 0).any(1).float().mean((1, 2)) > 0.34
-    return bool(is_suspect.float().mean() < 0.25) and float(pixels.abs().max()) < 8
+        is_suspect &= is_outside.any(1).float().mean((1, 2)) > MAX_ERASED_FRACTION
+    return not is_suspect.any() and float(pixels.abs().max()) < 8
 
 
 def to_pixels(
