@@ -1,16 +1,14 @@
-"""Automatic surrogates, comparison and the CI gate."""
+"""Automatic surrogates on the command line."""
 
-import math
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import timm
 
 from tests.support import train_network
 from usmm_lightning import Classifier
-from usmm_lightning.cli import gate, main, transfer_run
+from usmm_lightning.cli import transfer_run
 from usmm_lightning.cli.lightning_cli import _load_models
 from usmm_lightning.surrogates import resolution
 
@@ -87,37 +85,3 @@ def test_craft_saves_the_examples_of_the_pools_ensemble(run_usmm, monkeypatch):
 
 def test_lightning_commands_pass_auto_and_live_through():
     assert _load_models(["auto", "live", "name"], str.upper) == ["auto", "live", "NAME"]
-
-
-@pytest.mark.parametrize("accuracies", [[0.9, 0.39], [math.nan], []])
-def test_a_low_or_undefined_accuracy_fails_the_gate(accuracies):
-    report = SimpleNamespace(headlines=[SimpleNamespace(victim="mine", robust_accuracy=value) for value in accuracies])
-    with pytest.raises(SystemExit, match=r"^3$"):
-        gate.check_threshold(report, 0.4)
-
-
-def test_a_percentage_threshold_is_a_usage_error(run_usmm):
-    with pytest.raises(SystemExit, match=r"^2$"):
-        run_usmm(f"{TRANSFER} --fail-under 40")
-
-
-@pytest.mark.parametrize("command", [TRANSFER, "score --adversarial examples --victims {a}"])
-def test_fail_under_exits_with_status_3_after_saving(run_usmm, command):
-    run_usmm("craft --surrogates {a} --attacks fgsm", "examples")
-    with pytest.raises(SystemExit, match=r"^3$"):
-        run_usmm(f"{command} --fail-under 1")
-    assert Path("out/report.json").exists()
-    accuracy = run_usmm(command).headlines[0].robust_accuracy
-    run_usmm(f"{command} --fail-under {accuracy!r}")
-
-
-def test_compare_prints_the_paired_change_and_gates_the_candidate(run_usmm, capsys):
-    weak, strong = (run_usmm(f"{TRANSFER} --attacks {name}", name) for name in ("randomnoise", "pgd"))
-    baseline, candidate = (report.headlines[0].robust_accuracy for report in (weak, strong))
-    capsys.readouterr()
-    main(["compare", "pgd/report.json", "randomnoise/report.json", "--fail-under", str(baseline)])
-    assert float(capsys.readouterr().out.splitlines()[1].split()[1]) == pytest.approx(baseline - candidate, abs=1e-3)
-    with pytest.raises(SystemExit, match=r"^3$"):
-        main(["compare", "randomnoise/report.json", "pgd/report.json", "--fail-under", str(baseline)])
-    with pytest.raises(SystemExit, match=r"usmm: error: labels\.csv is not a report"):
-        main(["compare", "labels.csv", "pgd/report.json"])

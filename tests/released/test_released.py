@@ -67,6 +67,30 @@ def test_report_opens_whole_and_saves_in_every_format(name):
     assert TransferReport.load("report.json") == report
 
 
+def test_format_version_1_is_inconclusive_because_it_has_no_checks():
+    report = TransferReport.load(DIRECTORY / "c88ed85/fit_report.json")
+    assert report.headlines[0].counts.n == 32
+    assert not report.is_conclusive
+    assert "no checks were run" in str(report)
+
+
+def test_format_version_2_gains_the_pool_and_targeted():
+    report, targeted = (
+        TransferReport.load(DIRECTORY / f"115893c/{name}.json") for name in ("report", "targeted_report")
+    )
+    pool = [name for name, model in report.models.items() if model.get("pool") == "auto"]
+    assert pool == ["auto_ensemble", "auto_scratch", "auto_adversarial"]
+    assert [headline.targeted for headline in report.headlines + targeted.headlines] == [False] * 4 + [True]
+    assert not report.is_conclusive
+
+
+def test_format_version_2_gains_the_mean_over_unequal_classes():
+    document = json.loads((DIRECTORY / "115893c/targeted_report.json").read_text())
+    document["predictions"] |= {"labels": [0] * 6 + [1] * 2, "clean": [[0] * 8], "adversarial": [[[0] * 5 + [1] * 3]]}
+    Path("report.json").write_text(json.dumps(document))
+    assert TransferReport.load("report.json").headlines[0].mean_class_accuracy == pytest.approx((5 / 6 + 0) / 2)
+
+
 def test_format_version_1_gains_headlines_but_no_per_image_results():
     report = TransferReport.load(DIRECTORY / "c88ed85/report.json")
     assert [(h.victim, h.threat_model, h.counts.n, h.counts.robust_correct) for h in report.headlines] == [

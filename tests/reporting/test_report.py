@@ -8,8 +8,17 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import timm
+import torch
+from torch import nn
 
-from tests.support import create_data_loader, create_images, create_learnable_images, create_network, train_network
+from tests.support import (
+    Lambda,
+    create_data_loader,
+    create_images,
+    create_learnable_images,
+    create_network,
+    train_network,
+)
 from usmm_lightning import MIFGSM, Classifier, Counts, TransferReport, transfer_report
 from usmm_lightning.metrics.gradcam import add_grad_cam
 from usmm_lightning.reporting.figures import plot_eps_curves
@@ -126,9 +135,10 @@ def test_the_page_is_self_contained_with_gallery_grad_cam_and_curve():
     ]
 
 
-def test_grad_cam_skips_a_transformer():
+def test_grad_cam_skips_a_transformer_and_a_victim_without_gradients():
     victims = {
         "vit": Classifier(timm.create_model("test_vit", img_size=32, num_classes=4)),
+        "detached": Classifier(nn.Sequential(create_network(2), Lambda(torch.detach))),
         "cnn": Classifier(create_network(1)),
     }
     report = transfer_report(
@@ -140,6 +150,15 @@ def test_grad_cam_skips_a_transformer():
     )
     add_grad_cam(report, victims)
     assert [(e.heatmaps[0], e.heatmaps[1].shape) for e in report.examples] == [("cnn", (32, 32))] * 2
+
+
+@pytest.mark.parametrize("channel_count", [1, 2, 5])
+def test_gallery_and_grad_cam_show_any_channel_count(channel_count):
+    victims = {"cnn": Classifier(create_network(1, channels=channel_count))}
+    batches, surrogates = [create_images(2, (channel_count, 8, 8))], [create_network(channels=channel_count)]
+    report = transfer_report(batches, surrogates=surrogates, victims=victims, attack="fgsm", progress=False)
+    add_grad_cam(report, victims)
+    assert len(Page(save_and_read(report, "report.html")).links) == 2 * 5
 
 
 def test_rendering_work_is_linear_in_the_cells():

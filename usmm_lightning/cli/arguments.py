@@ -125,13 +125,19 @@ def build_parser() -> argparse.ArgumentParser:
     compare = commands.add_parser("compare", help="the paired change in robust accuracy between two reports")
     compare.add_argument("baseline", type=Path, metavar="BASELINE.json")
     compare.add_argument("candidate", type=Path, metavar="CANDIDATE.json")
+    compare.add_argument(
+        "--max-drop",
+        type=_parse_accuracy,
+        metavar="X",
+        help="exit with status 3 on a significant drop of more than X, or 4 if a report is inconclusive",
+    )
 
     for command in (transfer, score, compare):
         command.add_argument(
             "--fail-under",
             type=_parse_accuracy,
             metavar="X",
-            help="exit with status 3 if a victim's worst-case robust accuracy is below X",
+            help="exit with status 3 if a victim's worst-case robust accuracy is below X, or 4 if it is inconclusive",
         )
 
     for name, summary in LIGHTNING_COMMANDS.items():

@@ -19,7 +19,10 @@ class Report(Protocol):
 
 
 def _find_last_feature_layer(model: Classifier, x: Tensor) -> nn.Module | None:
-    """The module that yields a convolutional network's last feature map. A transformer has none."""
+    """The module that yields a convolutional network's last feature map. A transformer has none.
+
+    The result is also None if no gradient reaches the input.
+    """
     calls: list[tuple[nn.Module, torch.Size]] = []
 
     def record(module: nn.Module, _: object, output: object) -> None:
@@ -27,14 +30,13 @@ def _find_last_feature_layer(model: Classifier, x: Tensor) -> nn.Module | None:
 
     hooks = [module.register_forward_hook(record) for module in model.modules()]
     try:
-        with torch.no_grad():
-            model(x)
+        has_gradient = model(x.clone().requires_grad_()).requires_grad
     finally:
         for hook in hooks:
             hook.remove()
     maps = [shape[2:] for module, shape in calls if isinstance(module, nn.Conv2d) and shape[2:].numel() > 1]
     only_embeds_patches = len(maps) == 1 and any(isinstance(module, nn.LayerNorm) for module, _ in calls)
-    if not maps or only_embeds_patches:
+    if not maps or not has_gradient or only_embeds_patches:
         return None
     call_counts = Counter(module for module, _ in calls)
     return next(

@@ -14,9 +14,14 @@ from usmm_lightning.reporting.results import Results
 MAX_CURVES = 48
 
 
+def to_rgb(image: Tensor) -> Tensor:
+    """The first three channels, or the first one in gray if there are fewer."""
+    return image[:3].float() if len(image) >= 3 else image[:1].float().expand(3, -1, -1)
+
+
 def overlay_heatmap(image: Tensor, heat: Tensor) -> Tensor:
     colors = torch.from_numpy(colormaps["turbo"](heat.numpy())[..., :3]).permute(2, 0, 1)
-    return (image + colors.float()) / 2
+    return (to_rgb(image) + colors.float()) / 2
 
 
 def plot_examples(report: Results, examples: list[Example]) -> Figure:
@@ -35,7 +40,7 @@ def plot_examples(report: Results, examples: list[Example]) -> Figure:
             ("Adversarial", example.adversarial, after),
         )
         for axis, (title, image, caption) in zip(axes, panels, strict=True):
-            axis.imshow(image.float().expand(3, -1, -1).permute(1, 2, 0).numpy())
+            axis.imshow(to_rgb(image).permute(1, 2, 0).numpy())
             axis.set(xticks=[], yticks=[], title=title if not index else "")
             axis.set_xlabel(caption, fontsize=9, parse_math=False)
     return figure

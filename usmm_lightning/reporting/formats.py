@@ -6,8 +6,8 @@ import re
 
 import pandas as pd
 
-from usmm_lightning.reporting.frames import build_cell_frame
-from usmm_lightning.reporting.overview import format_overview
+from usmm_lightning.reporting.frames import build_frame
+from usmm_lightning.reporting.overview import format_checks, format_headline, format_overview
 from usmm_lightning.reporting.results import Results
 from usmm_lightning.reporting.table import Entry, Table
 
@@ -22,21 +22,21 @@ _LATEX_TABLE = r"""%% Needs \usepackage{booktabs,graphicx}
 \caption{%s}
 \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%%
 %s}
+\par\smallskip\raggedright\footnotesize %s
 \end{table}
 """
 
 
 def to_text(report: Results) -> str:
-    table, overview = Table.from_report(report), format_overview(report)
+    table = Table.from_report(report)
     rows = [[surrogate, attack, *map(Entry.format, entries)] for surrogate, attack, entries in table.rows]
     body = pd.DataFrame(rows, columns=table.header).to_string(index=False)
-    notes = [note for note in table.notes if not any(note in line for line in overview)]
-    return "\n".join([*overview, "", table.caption, body, *notes]).lstrip("\n")
+    return "\n".join([*format_overview(report), "", table.caption, body, *table.notes])
 
 
 def to_csv(report: Results) -> str:
     # A leading apostrophe keeps a spreadsheet from running a name as a formula.
-    frame = build_cell_frame(report).replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
+    frame = build_frame(report, "cell").replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
     return str(frame.to_csv(index=False, lineterminator="\n"))
 
 
@@ -53,7 +53,10 @@ def to_markdown(report: Results) -> str:
         for *names, entries in table.rows
     ]
     body = tabulate(rows, list(map(_escape_markdown, table.header)), "github", disable_numparse=True)
-    return "\n\n".join([table.caption, body, *map(_escape_markdown, table.notes)]) + "\n"
+    overview = [*(format_headline(report, headline) for headline in report.headlines), *format_checks(report)]
+    return (
+        "\n\n".join([*map(_escape_markdown, overview), table.caption, body, *map(_escape_markdown, table.notes)]) + "\n"
+    )
 
 
 def _escape_latex(text: str) -> str:
@@ -72,4 +75,7 @@ def to_latex(report: Results) -> str:
         previous_surrogate = surrogate
     style = pd.DataFrame(rows, columns=list(map(_escape_latex, table.header))).style.hide()
     tabular = style.to_latex(column_format="ll".ljust(len(table.header), "r"), hrules=True)
-    return _LATEX_TABLE % (_escape_latex(" ".join([table.caption, *table.notes])), tabular.rstrip())
+    verdict, *failures = format_checks(report)
+    caption = " ".join([table.caption, verdict, *table.notes])
+    footer = [*(format_headline(report, headline) for headline in report.headlines), *failures]
+    return _LATEX_TABLE % (_escape_latex(caption), tabular.rstrip(), "\\par\n".join(map(_escape_latex, footer)))

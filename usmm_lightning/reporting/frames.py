@@ -43,12 +43,12 @@ def _to_column(values: Tensor, missing_value: int) -> Any:
     return pd.arrays.IntegerArray(values.numpy().copy(), is_missing) if is_missing.any() else values.numpy()
 
 
-def build_cell_frame(report: Results) -> pd.DataFrame:
+def _build_cell_frame(report: Results) -> pd.DataFrame:
     has_targets = any(map(report.is_targeted, report.attacks))
     return pd.DataFrame([_create_record(report, cell, cell.counts, has_targets) for cell in report.cells])
 
 
-def build_class_frame(report: Results) -> pd.DataFrame:
+def _build_class_frame(report: Results) -> pd.DataFrame:
     has_targets = any(map(report.is_targeted, report.attacks))
     return pd.DataFrame(
         {"label": label} | _create_record(report, cell, counts, has_targets)
@@ -57,7 +57,7 @@ def build_class_frame(report: Results) -> pd.DataFrame:
     )
 
 
-def build_image_frame(report: Results) -> pd.DataFrame:
+def _build_image_frame(report: Results) -> pd.DataFrame:
     table = report.get_predictions()
     images = {
         "image_id": pd.array([f"{value:015x}" for value in table.get_unique_ids().tolist()], dtype="str"),
@@ -72,4 +72,9 @@ def build_image_frame(report: Results) -> pd.DataFrame:
     return pd.concat(frames, ignore_index=True)
 
 
-BUILDERS = {"cell": build_cell_frame, "class": build_class_frame, "image": build_image_frame}
+def build_frame(report: Results, level: str) -> pd.DataFrame:
+    builders = {"cell": _build_cell_frame, "class": _build_class_frame, "image": _build_image_frame}
+    if level not in builders:
+        raise ValueError(f"level must be 'cell', 'class' or 'image', got {level!r}.")
+    failed_checks = " ".join(check.name for check in report.failed_checks)
+    return builders[level](report).assign(is_conclusive=report.is_conclusive, failed_checks=failed_checks)

@@ -11,8 +11,8 @@ from matplotlib.colors import to_hex
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
-from usmm_lightning.reporting.figures import overlay_heatmap, plot_eps_curves
-from usmm_lightning.reporting.overview import find_weakest_classes
+from usmm_lightning.reporting.figures import overlay_heatmap, plot_eps_curves, to_rgb
+from usmm_lightning.reporting.overview import describe_measure, find_weakest_classes, format_checks
 from usmm_lightning.reporting.results import Results
 from usmm_lightning.reporting.table import Table
 
@@ -25,9 +25,9 @@ def _to_data_url(content: io.BytesIO, kind: str) -> str:
 
 
 def _encode_thumbnail(image: Tensor) -> str:
-    pil_image = to_pil_image((image[:3].float() * 255).round().byte())
+    pil_image = to_pil_image((to_rgb(image) * 255).round().byte())
     pil_image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-    pil_image.convert("RGB").save(content := io.BytesIO(), "JPEG", quality=92, subsampling=0)
+    pil_image.save(content := io.BytesIO(), "JPEG", quality=92, subsampling=0)
     return _to_data_url(content, "jpeg")
 
 
@@ -47,6 +47,8 @@ def to_html(report: Results) -> str:
         .render(
             report=report,
             table=Table.from_report(report),
+            verdict=format_checks(report)[0],
+            describe_measure=describe_measure,
             curve=curve,
             galleries=[examples[: max(1, MAX_EXAMPLES // len(by_row))] for examples in by_row],
             shade=lambda rate: to_hex(colormaps["OrRd"](0.65 * rate)),

@@ -72,14 +72,13 @@ class TransferReport(Results):
             level: Whether a record is a cell, a (cell, class) or a (cell, image).
 
         Returns:
-            Rates and intervals for a cell or a class, and predicted classes for an image.
+            Rates and intervals for a cell or a class, and predicted classes for an image. Every record also has
+            ``is_conclusive`` and the names of the ``failed_checks``.
 
         Raises:
             ValueError: If ``level`` is unknown, or needs per-image results that the report lacks.
         """
-        if level not in frames.BUILDERS:
-            raise ValueError(f"level must be 'cell', 'class' or 'image', got {level!r}.")
-        return frames.BUILDERS[level](self)
+        return frames.build_frame(self, level)
 
     def __str__(self) -> str:
         return formats.to_text(self)

@@ -4,15 +4,12 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
-
-from usmm_lightning.evaluation.predictions import PredictionTable
-from usmm_lightning.reporting.migrations import FORMAT_VERSION, MIGRATIONS, Document
+from usmm_lightning.reporting.migrations import FORMAT_VERSION, MIGRATIONS, Document, parse_predictions
 from usmm_lightning.reporting.results import Results
 
 
 def to_json(report: Results) -> str:
-    document: Document = {"format_version": FORMAT_VERSION} | vars(report)
+    document: Document = {"format_version": FORMAT_VERSION, "is_conclusive": report.is_conclusive} | vars(report)
     del document["examples"]
     if report.predictions is not None:
         columns = document["predictions"] = {name: column.tolist() for name, column in vars(report.predictions).items()}
@@ -26,11 +23,7 @@ def _parse_document(document: Document) -> Results:
 
     for migrate in MIGRATIONS[document["format_version"] - 1 :]:
         document = migrate(document)
-    if columns := document["predictions"]:
-        columns["image_ids"] = [int(value, 16) for value in columns["image_ids"]]
-        tensors = {name: torch.tensor(column, dtype=torch.long) for name, column in columns.items()}
-        document["predictions"] = PredictionTable(**tensors)
-    return TypeAdapter(Results).validate_python(document)
+    return TypeAdapter(Results).validate_python(document | {"predictions": parse_predictions(document)})
 
 
 def read_json(path: Path) -> Results:

@@ -76,7 +76,6 @@ class Table:
             legend.append("* White-box: left out of the mean and the worst case.")
         if any(cell.seen_in_training for cell in report.cells):
             legend.append("(seen) Training also used this surrogate.")
-        legend += [check.message for check in report.checks if check.name == "gradients" and not check.passed]
         return Table(["surrogate", "attack", *report.victims, "mean"], rows, caption, legend + report.notes)
 
 
@@ -86,15 +85,17 @@ def _create_entries(cells: list[Cell], rate: str) -> list[Entry]:
 
 
 def _create_worst_case_rows(report: Results) -> list[Row]:
-    by_budget: dict[object, dict[str, Counts]] = defaultdict(dict)
+    by_name: dict[str, dict[str, Counts]] = defaultdict(dict)
+    has_several_budgets = len({headline.budget for headline in report.headlines}) > 1
     for headline in report.headlines:
         if headline.threat_model == "transfer":
-            by_budget[headline.budget][headline.victim] = headline.counts
-    rows, has_several_budgets = [], len({headline.budget for headline in report.headlines}) > 1
-    for budget, counts in by_budget.items():
-        entries = [Entry.from_counts(counts.get(victim), "success_rate") for victim in report.victims]
-        rows.append(("any", f"worst case, {budget}" if has_several_budgets else "worst case", [*entries, Entry()]))
-    return rows
+            name = "targeted worst case" if headline.targeted else "worst case"
+            by_name[f"{name}, {headline.budget}" if has_several_budgets else name][headline.victim] = headline.counts
+    victims = report.victims
+    return [
+        ("any", name, [*(Entry.from_counts(counts.get(victim), "success_rate") for victim in victims), Entry()])
+        for name, counts in by_name.items()
+    ]
 
 
 def _mark_best(rows: list[list[Entry]]) -> None:
