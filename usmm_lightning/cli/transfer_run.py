@@ -193,7 +193,8 @@ class TransferRun:
                 "device": None if arguments.accelerator == "auto" else arguments.accelerator,
             }
             context = FittingContext(loader, lambda: (loader, False), BatchAdapter(BatchReader(), None, None), options)
-            sample = ImageBatch(*default_collate([loader.dataset[0]]), True)
+            x, labels = default_collate([loader.dataset[0]])
+            sample = ImageBatch(x, labels, True)
             resolved = resolve_surrogates(
                 {name: Surrogate(model) for name, model in self.surrogates.items()},
                 "evaluation" if AUTO in arguments.surrogates else None,
