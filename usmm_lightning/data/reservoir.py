@@ -28,11 +28,11 @@ class Reservoir:
     batches: list[ImageBatch] = field(default_factory=list, init=False)
     count = bytes = _cost = 0
     overflowed = False
-    _min_dropped_id: int | None = field(default=None, init=False)
+    _max_kept_id: int | None = field(default=None, init=False)
 
     def add(self, images: ImageBatch) -> None:
-        if self._min_dropped_id is not None and not self.is_stratified:
-            images = images[images.get_ids() < self._min_dropped_id]
+        if self._max_kept_id is not None and not self.is_stratified:
+            images = images[images.get_ids() < self._max_kept_id]
         if len(images):
             self._append(images if self.capacity is None else images.to("cpu"))
         if self.capacity is not None and self._cost > PRUNING_FACTOR * self.capacity:
@@ -65,7 +65,7 @@ class Reservoir:
             return
         is_kept = torch.zeros(self.count, dtype=torch.bool).index_fill_(0, self._select_indices(), True)
         ids = torch.cat([batch.get_ids() for batch in self.batches])
-        self._min_dropped_id, self.overflowed = int(ids[~is_kept].min()), True
+        self._max_kept_id, self.overflowed = int((ids * is_kept).max()), True
         masks = is_kept.split([len(batch) for batch in self.batches])
         self._set_batches([batch[mask] for batch, mask in zip(self.batches, masks, strict=True) if mask.any()])
 
