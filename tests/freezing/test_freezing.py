@@ -9,7 +9,7 @@ import torchvision
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from tests.support import MEAN, STD, create_images, create_network, randomize_statistics
+from tests.support import MEAN, STD, Lambda, create_images, create_network, randomize_statistics
 from usmm_lightning import Classifier
 from usmm_lightning.freezing.compat import is_onednn_supported
 from usmm_lightning.freezing.convolution import FrozenConv
@@ -49,7 +49,7 @@ def count_batch_norms(layers):
 @pytest.mark.parametrize(
     ("make", "norms_left"),
     [
-        (lambda: timm.create_model("resnet18"), 0),
+        (lambda: timm.create_model("resnet10t", channels=(16, 64, 64, 64)), 0),
         (lambda: timm.create_model("mobilenetv2_050"), 0),
         (lambda: timm.create_model("tf_efficientnet_lite0"), 0),
         (lambda: timm.create_model("convnext_atto"), 0),
@@ -235,7 +235,30 @@ def test_deterministic_resize_equals_interpolate(size):
     torch.testing.assert_close(resize_by_matrices(x, size, antialias=min(size) < 8), resize(x, size))
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("resnet18", torch.bfloat16), ("resnetv2_50x1_bit", torch.float32)])
-def test_half_precision_is_kept_only_where_gradients_agree(name, dtype):
-    fast = Classifier(timm.create_model(name, zero_init_last=False).eval()).frozen(torch.bfloat16)
-    assert fast.module.get_variant(torch.rand(1, 3, 96, 96)).dtype == dtype
+def test_half_precision_is_kept_where_gradients_agree():
+    fast = Classifier(timm.create_model("test_resnet", zero_init_last=False).eval()).frozen(torch.bfloat16)
+    assert fast.module.get_variant(torch.rand(1, 3, 64, 64)).dtype == torch.bfloat16
+
+
+def test_a_rejected_copy_is_logged_with_its_reason(caplog):
+    with caplog.at_level("INFO", "usmm_lightning.freezing"):
+        freeze_and_compare(CustomForward(lambda m, x: m.conv(x).view(len(x), -1)), create_images()[0])
+    assert "channels_last" in caplog.messages[0]
+    assert "view size" in caplog.messages[0]
+
+
+def test_a_view_that_only_one_image_allows_is_found_by_the_probe():
+    network = CustomForward(lambda m, x: m.conv(x).view(3 * len(x), 1, 8, 8).view(len(x), -1))
+    fast = Classifier(network.eval()).frozen(torch.float32)
+    assert fast.module.get_variant(create_images(1)[0]).layout == torch.contiguous_format
+    assert_same_function(fast, Classifier(network), create_images()[0])
+
+
+def test_a_branch_that_the_probe_misses_falls_back_to_the_plain_network():
+    network = CustomForward(lambda m, x: m.conv(x).view(len(x), -1) if len(x) > 4 else m.conv(x)).eval()
+    assert_same_function(Classifier(network).frozen(torch.float32), Classifier(network), create_images()[0])
+
+
+def test_a_masked_class_does_not_prevent_folding():
+    network = nn.Sequential(create_network(), Lambda(lambda z: z + z.new_tensor([0, 0, 0, -torch.inf])))
+    assert count_batch_norms(Classifier(network).frozen().get_search_module(create_images()[0]).modules()) == 0

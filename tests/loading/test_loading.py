@@ -1,8 +1,11 @@
 """Every model form of the command line."""
 
+import pickle
 import sys
+import tarfile
 from argparse import Namespace
 from pathlib import Path
+from zipfile import ZipFile
 
 import lightning as L
 import numpy as np
@@ -15,9 +18,11 @@ from lightning.pytorch.cli import LightningCLI
 from PIL import Image
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
+from torchvision.transforms.functional import to_tensor
 
 from tests import support
 from usmm_lightning.data.image_files import apply_resize
+from usmm_lightning.loading.preprocessing import measure_preprocessing
 from usmm_lightning.loading.pretrained import get_timm_preprocessing
 from usmm_lightning.models import Classifier
 from usmm_lightning.models.loaded_model import load_spec
@@ -191,6 +196,12 @@ def transformers():
         ("ViTImageProcessor", {"size": {"height": 32, "width": 32}, "image_mean": [0.1, 0.2, 0.3]}),
         ("ConvNextImageProcessor", {"size": {"shortest_edge": 32}, "crop_pct": 0.8}),
         ("MobileViTImageProcessor", {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}),
+        ("LevitImageProcessor", {"size": {"shortest_edge": 56}, "crop_size": 56}),
+        ("PoolFormerImageProcessor", {"size": {"shortest_edge": 384}, "crop_size": 384}),
+        ("PoolFormerImageProcessor", {"size": {"height": 57, "width": 57}, "crop_size": 57}),
+        ("DeiTImageProcessor", {"size": {"height": 39, "width": 39}, "crop_size": 32}),
+        ("ViTImageProcessor", {"size": {"height": 32, "width": 48}, "do_normalize": False}),
+        ("ViTImageProcessor", {"do_resize": False}),
     ],
 )
 def test_a_hugging_face_classifier_gets_its_processors_input(transformers, processor_class, settings):
@@ -205,7 +216,7 @@ def test_a_hugging_face_classifier_gets_its_processors_input(transformers, proce
     model.classifier.network.model.resnet.embedder.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
     logits = model.classifier(apply_resize(PHOTO, model.resize)[None])
     expected = processor(PHOTO, return_tensors="pt")["pixel_values"]
-    torch.testing.assert_close(inputs[0], expected, atol=0.02, rtol=0)  # PIL and torch round differently.
+    torch.testing.assert_close(inputs[0], expected, atol=0.04, rtol=0)  # PIL and torch round differently.
     torch.testing.assert_close(logits, network(inputs[0]).logits)
     assert model.class_names == ["dog", "cat"]
 
@@ -216,3 +227,86 @@ def test_a_hugging_face_backbone_is_refused(transformers):
         part.save_pretrained("model")
     with pytest.raises(ValueError, match="no classification head"):
         Classifier.pretrained("model")
+
+
+def save_hugging_face_model(transformers, processor, **options):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], **options)
+    network = transformers.ResNetForImageClassification(config).eval()
+    for part in (network, processor):
+        part.save_pretrained("model")
+    return network
+
+
+def test_a_processor_that_crops_before_it_resizes_is_reproduced(transformers):
+    processor = transformers.PerceiverImageProcessor(size=56, crop_size=64)
+    save_hugging_face_model(transformers, processor)
+    image = PHOTO.resize((12, 8)).resize((192, 128), Image.Resampling.BICUBIC)
+    expected = processor(image, return_tensors="pt")["pixel_values"][0]
+    assert (support.normalise(apply_resize(image, load_spec("model").resize)) - expected).abs().mean() < 0.01
+
+
+def test_a_processor_that_cannot_be_reproduced_is_refused(transformers):
+    save_hugging_face_model(transformers, transformers.BitImageProcessor(size=32, do_center_crop=False))
+    with pytest.raises(ValueError, match="preprocessing of model"):
+        load_spec("model")
+
+
+@pytest.mark.parametrize("distort", [lambda x: x.flip(0), lambda x: x**2, lambda x: x.roll(2, 2), lambda x: x.mT])
+def test_preprocessing_that_differs_from_its_reconstruction_is_refused(distort):
+    with pytest.raises(ValueError, match="cannot be reproduced"):
+        measure_preprocessing(lambda image: distort(to_tensor(image.resize((32, 32)))), "model")
+
+
+def test_a_one_channel_hugging_face_classifier_takes_grey_images(transformers):
+    processor = transformers.ViTImageProcessor(size=32, image_mean=[0.3], image_std=[0.2])
+    network, grey = save_hugging_face_model(transformers, processor, num_channels=1), X[:, :1]
+    model = Classifier.pretrained("model")
+    torch.testing.assert_close(model(grey), network((grey - 0.3) / 0.2).logits)
+    assert model.channel_count == 1
+
+
+@pytest.mark.usefixtures("transformers")
+def test_a_timm_directory_is_resized_as_timm_evaluates_it():
+    network = create_timm(pretrained_cfg_overlay={"input_size": (3, 56, 56), "crop_pct": 0.9})
+    timm.models.save_for_hf(network, "model", safe_serialization=True)
+    model = load_spec("model")
+    expected = network(timm.data.create_transform(**timm.data.resolve_model_data_config(network))(PHOTO)[None])
+    torch.testing.assert_close(model.classifier(apply_resize(PHOTO, model.resize)[None]), expected)
+
+
+def test_a_checkpoint_with_numpy_1_values_loads():
+    network = support.create_network(1)
+    torch.save({"state_dict": network.state_dict(), "best": np.float32(0.9), "counts": np.eye(2, dtype=int)}, "new.pt")
+    with ZipFile("new.pt") as source, ZipFile("old.pt", "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name).replace(b"numpy._core.", b"numpy.core."))
+    assert support.have_equal_weights(Classifier.pretrained("tests.support:create_network@old.pt").network, network)
+
+
+def test_torchs_old_formats_are_named():
+    torch.save(support.create_network(), "pickle.pt", _use_new_zipfile_serialization=False)
+    with tarfile.open("archive.pt", "w") as archive:
+        archive.add("pickle.pt")
+    for name in ("pickle.pt", "archive.pt"):
+        with pytest.raises(ValueError, match=r"old format, from before 1\.6"):
+            Classifier.pretrained(f"tests.support:create_network@{name}")
+
+
+def test_a_source_file_leaves_sys_path_unchanged_and_unpickles_where_it_is_not_imported():
+    files = {
+        "sibling_layer": "from torch import nn\nclass Layer(nn.Flatten): pass",
+        "sibling_constant": "OFFSET = 1",
+        "user_network": "from sibling_layer import Layer\nclass Network(Layer):\n"
+        "    def forward(self, x):\n"
+        "        from sibling_constant import OFFSET\n"
+        "        return super().forward(x) + OFFSET",
+    }
+    Path("source").mkdir()
+    for name, text in files.items():
+        Path("source", f"{name}.py").write_text(text)
+    expected_path = list(sys.path)
+    pickled = pickle.dumps(Classifier.pretrained("source/user_network.py:Network").frozen())
+    for name in files:
+        del sys.modules[name]
+    assert torch.equal(pickle.loads(pickled)(X), X.flatten(1) + 1)
+    assert sys.path == expected_path

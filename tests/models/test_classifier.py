@@ -72,3 +72,12 @@ def test_an_ensemble_keeps_each_members_preprocessing():
     torch.testing.assert_close(Ensemble([Classifier(create_network(1), MEAN, STD), create_network(2)])(x), expected)
     with pytest.raises(ValueError, match="classes="):
         Ensemble(create_network(), create_network(classes=5))(x)
+
+
+def test_grey_and_rgb_images_are_converted_to_the_channel_count():
+    rgb, grey = create_images()[0], create_images(shape=(1, 8, 8))[0]
+    rgb_model, grey_model = Classifier(create_network(), MEAN, STD), Classifier(create_network(channels=1))
+    expected = rgb_model(grey.expand_as(rgb)), grey_model(torchvision.transforms.functional.rgb_to_grayscale(rgb))
+    rgb_model.channel_count, grey_model.channel_count = 3, 1
+    actual = rgb_model.frozen(torch.float32)(grey), grey_model.frozen(torch.float32)(rgb)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)

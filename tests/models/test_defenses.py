@@ -11,6 +11,7 @@ from scipy import ndimage
 from torch import nn
 
 from tests.support import create_generator, create_images
+from usmm_lightning import Classifier
 from usmm_lightning.models.defenses import (
     JPEG,
     BitDepth,
@@ -113,3 +114,57 @@ def test_randomization_is_detected():
 def test_invalid_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def quantize_between_extremes(x, dims=(1, 2, 3), level_count=15):
+    low, high = x.amin(dims, keepdim=True), x.amax(dims, keepdim=True)
+    return ((x - low) / (high - low) * level_count).round() / level_count * (high - low) + low
+
+
+def filter_median(x):
+    return F.pad(x, (1, 1, 1, 1), mode="reflect").unfold(2, 3, 1).unfold(3, 3, 1).flatten(4).median(4).values
+
+
+def compute_defended_gradient(defense, x):
+    x = x.clone().requires_grad_()
+    torch.manual_seed(0)
+    output = Classifier(nn.Flatten(), defense=defense)(x)
+    return torch.autograd.grad(output, x, torch.rand(output.shape, generator=create_generator(5)))[0]
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 8), (1, 28, 28)])
+@pytest.mark.parametrize(
+    "defense",
+    [
+        quantize_between_extremes,
+        lambda x: quantize_between_extremes(x, (2, 3), level_count=1),
+        lambda x: (8 * (x - x.mean((2, 3), keepdim=True))).round() / 8 + x.mean((2, 3), keepdim=True),
+        lambda x: (8 * x).round() / 8 + 1e-6 * x.flip(3),
+    ],
+    ids=["extremes", "binary per channel", "around the mean", "tiny gradient"],
+)
+def test_a_gradient_that_misses_the_defenses_effect_becomes_the_identity(defense, shape):
+    x = (2 * create_images(2, shape)[0] - 1).clamp(min=0)  # Half of the pixels equal the minimum.
+    assert torch.equal(compute_defended_gradient(defense, x), compute_defended_gradient(None, x))
+
+
+@pytest.mark.parametrize(
+    "defense",
+    [
+        lambda x: x[:, :, 3:5, 3:5],
+        lambda x: F.interpolate(x[:, :, 2:4, 2:4], 8),
+        lambda x: x[:, :, ::4, ::4],
+        lambda x: F.max_pool2d(x, 4),
+        lambda x: F.avg_pool2d(x, 3, 1, 1),
+        lambda x: x * (torch.rand_like(x) < 0.1),
+        lambda x: x.roll(int(torch.randint(3, ())), 3),
+        lambda x: (x - x.amin()) / (x.amax() - x.amin()),
+        filter_median,
+    ],
+)
+def test_a_sparse_or_indirect_true_gradient_is_kept(defense):
+    x = create_images(2)[0].requires_grad_()
+    torch.manual_seed(0)
+    output = defense(x)
+    (expected,) = torch.autograd.grad(output, x, torch.rand(output.shape, generator=create_generator(5)))
+    torch.testing.assert_close(compute_defended_gradient(defense, x.detach()), expected)

@@ -21,6 +21,11 @@ from tests.support import (
 )
 from usmm_lightning import JPEG, Classifier, USMMCallback, transfer_report
 
+SCRIPT = (
+    "import torch; from usmm_lightning.models import Classifier; torch.manual_seed(0); layer = torch.nn.Linear(2, 2); "
+    "layer.register_forward_hook(lambda _, __, output: output + 1); model = Classifier(layer, 0.5, 0.2)"
+)
+
 
 def compute_identity(model, **options):
     return Classifier(model, **options).compute_identity()
@@ -80,11 +85,10 @@ def test_identity_ignores_mode_and_use_and_is_equal_across_processes():
     model.train()
     model.eval()(create_self_labelled_images(2)[0])
     assert model.train().compute_identity() == expected
-    code = "from tests.models.test_identity import *; print(compute_identity(create_hooked(1), mean=0.5, std=0.2))"
-    assert (
-        subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True).strip()
-        == expected
-    )
+    code = f"{SCRIPT}; print(model.compute_identity())"  # It avoids the tests' slow imports.
+    exec(SCRIPT, names := {"__name__": "__main__"})
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
+    assert output.strip() == names["model"].compute_identity()
 
 
 def compute_clean_accuracy(victim, resume_dir):

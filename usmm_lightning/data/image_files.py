@@ -117,13 +117,7 @@ def apply_resize(image: Image.Image, recipe: ResizeRecipe | None) -> Tensor:
     """Pixels in [0, 1], at the image's own size if ``recipe`` is None."""
     if recipe is None or recipe.mode == "fit":
         return to_tensor(image, recipe.size if recipe else None)
-    from timm.data.transforms_factory import transforms_imagenet_eval  # Slow to import.
-
-    transform = transforms_imagenet_eval(
-        recipe.size, recipe.crop_fraction, recipe.mode, interpolation=recipe.interpolation, normalize=False
-    )
-    pixels: Tensor = transform(image).contiguous() / 255
-    return pixels
+    return to_tensor(recipe.create_transform()(image))
 
 
 def load_images(paths: list[Path], size: Size) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,27 +42,36 @@ class _ReadCounter(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.count: Counter[int] = Counter()
-        self.branches_on_values = False
+        self.operations: list[tuple[Any, ...]] = []
         self._alive: list[Any] = []  # so that no id is reused
 
-    def record(self, values: Any) -> None:
-        tensors = [leaf for leaf in compat.tree_leaves(values) if isinstance(leaf, Tensor)]
+    def record(self, leaves: list[Any]) -> None:
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self.count.update(map(id, tensors))
         self._alive += tensors
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.branches_on_values |= getattr(func, "__name__", "") in _READS_VALUES
+        leaves = compat.tree_leaves((args, kwargs))
+        self.operations.append((getattr(func, "__name__", ""), *(v for v in leaves if isinstance(v, int | str))))
         if result is None or any(isinstance(leaf, Tensor) for leaf in compat.tree_leaves(result)):
-            self.record((args, kwargs))
+            self.record(leaves)
         return result
 
 
-def find_foldable_pairs(network: nn.Module, x: Tensor) -> Pairs:
-    """The names of (convolution, BatchNorm) pairs where nothing else reads the convolution's output or weight.
+class Trace(NamedTuple):
+    """What a copy assumes of its network. ``operations`` are names with their integer and string arguments."""
 
-    It follows one real call, which holds for every input of that shape unless the network reads values into Python
-    and so may branch on them. Then nothing is folded.
+    pairs: Pairs
+    operations: list[tuple[Any, ...]]
+
+
+def trace_network(network: nn.Module, x: Tensor) -> tuple[Trace, Any]:
+    """Return the trace and the output of one call.
+
+    The pairs name a convolution and a BatchNorm, where nothing else reads the convolution's output or weight. That
+    holds for every input of this shape, unless the network reads values into Python and so may branch on them. Then
+    there are no pairs.
     """
     outputs_by_layer: dict[str, list[Tensor]] = defaultdict(list)
     inputs_by_layer: dict[str, list[Tensor]] = defaultdict(list)
@@ -80,16 +89,18 @@ def find_foldable_pairs(network: nn.Module, x: Tensor) -> Pairs:
     finally:
         for hook in hooks:
             hook.remove()
-    uses.record([output, getattr(output, "__dict__", None)])
+    uses.record(compat.tree_leaves([output, getattr(output, "__dict__", None)]))
+    branches_on_values = any(name in _READS_VALUES for name, *_ in uses.operations)
     readers = {tuple(map(id, inputs)): name for name, inputs in inputs_by_layer.items()}
-    return frozenset(
+    pairs = frozenset(
         (name, readers[ids])
         for name, outputs in outputs_by_layer.items()
-        if not uses.branches_on_values
+        if not branches_on_values
         and (ids := tuple(map(id, outputs))) in readers
         and all(uses.count[output] == 1 for output in ids)
         and uses.count[id(network.get_submodule(name).weight)] == len(outputs)
     )
+    return Trace(pairs, uses.operations), output
 
 
 def compute_folding(pairs: Sequence[tuple[Any, Any]]) -> list[tuple[Tensor, Tensor]]:

@@ -1,20 +1,30 @@
 """The fast path for a model that is still training: a copy whose weights are refreshed in place."""
 
 import copy
+from collections import Counter
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, override
 
 import torch
 from torch import Tensor, nn
 
-from usmm_lightning.freezing.folding import Pairs, compute_folding
-from usmm_lightning.freezing.layer import FrozenLayer
-from usmm_lightning.freezing.network import OptimizedNetwork, Variant
-from usmm_lightning.utils.modules import MODULE_INTERNALS, ModuleCall
+from usmm_lightning.freezing.folding import Pairs, Trace, compute_folding, trace_network
+from usmm_lightning.freezing.network import OptimizedNetwork, Variant, check_scores, log_failure
+from usmm_lightning.utils.modules import LIGHTNING_INTERNALS, MODULE_INTERNALS, ModuleCall
+from usmm_lightning.utils.scores import extract_scores
 from usmm_lightning.utils.tensors import copy_tensors
 
 # Attributes in which the copy deliberately differs.
 _OWN_ATTRIBUTES = MODULE_INTERNALS | {"fused_attn", "_flat_weights", "_flat_weight_refs", "_dtype"}
+_UNREAD_ATTRIBUTES = MODULE_INTERNALS | LIGHTNING_INTERNALS
+_SCALARS = (int, float, str, type(None))
+MAX_ITEMS = 256
+
+# A verification costs about three forward passes of two images. This many refreshes make that negligible.
+VERIFICATION_INTERVAL = 50
+# A setting that has changed this often without effect, such as a step counter, is left to the regular verifications.
+MAX_HARMLESS_CHANGES = 32
 
 
 def _is_metric(module: nn.Module) -> bool:
@@ -44,7 +54,22 @@ def _get_tensors(module: nn.Module) -> dict[str, Tensor]:
 def _describe_structure(module: nn.Module) -> tuple[Any, ...]:
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     tensors = ((name, value.shape, value.dtype) for name, value in _get_tensors(module).items())
-    return id(module), *map(tuple, hooks), *tensors
+    return module, type(module), *module._modules.items(), *map(tuple, hooks), *tensors, *vars(module)
+
+
+def _read_settings(settings: dict[Any, Any], path: Any, values: dict[Any, Any], depth: int) -> None:
+    """Add ``values``, and those of the dicts and objects among them, in a form that later changes do not affect."""
+    for name in values.keys() - _UNREAD_ATTRIBUTES:
+        value = values[name]
+        if isinstance(value, _SCALARS):
+            settings[path, name] = value
+        elif isinstance(value, list | tuple | set):
+            settings[path, name] = tuple(v if isinstance(v, _SCALARS) else id(v) for v in islice(value, MAX_ITEMS))
+        else:
+            settings[path, name] = id(value)
+            items = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+            if depth and isinstance(items, dict) and len(items) <= MAX_ITEMS:
+                _read_settings(settings, (path, name), items, depth - 1)
 
 
 @dataclass
@@ -53,7 +78,7 @@ class _Link:
 
     clones: dict[nn.Module, nn.Module]
     pairs: list[tuple[nn.Module, nn.Module]]
-    layers: list[FrozenLayer]
+    variant: Variant
 
     def refresh(self) -> None:
         folded = {module for pair in self.pairs for module in pair}
@@ -69,20 +94,32 @@ class _Link:
                 sources.append(value)
                 targets.append(clone._parameters[name] if name in clone._parameters else clone._buffers[name])
         copy_tensors(targets, sources)
-        for layer in self.layers:
-            layer.clear_packed_weights()
+        self.variant.clear_packed_weights()
 
 
 class LiveNetwork(OptimizedNetwork):
-    """Computes what ``source`` computed at the last ``refresh``. The source's weights and statistics are only read."""
+    """Computes what ``source`` computed at the last ``refresh``. The source's weights and statistics are only read.
+
+    Folding and the layout hold only for the operations that the source ran when the copy was built. So after any
+    setting has changed, and at regular intervals, the source is traced again, and the copy is rebuilt if the trace or
+    the scores differ.
+    """
 
     source: ModuleCall
 
     def __init__(self, source: ModuleCall) -> None:
         super().__init__(None)
         self.source = source
-        self._links: dict[nn.Module, _Link] = {}
         self._structure: list[tuple[Any, ...]] = []
+        self._settings: dict[Any, Any] = {}
+        self._change_counts: Counter[Any] = Counter()
+        self._refresh_count = 0
+
+    @override
+    def clear_variants(self) -> None:
+        super().clear_variants()
+        self._links: dict[nn.Module, _Link] = {}
+        self._needs_verification = False
 
     @override
     def _create_plain_network(self, device: torch.device) -> nn.Module:
@@ -99,14 +136,48 @@ class LiveNetwork(OptimizedNetwork):
     @override
     def _register_variant(self, variant: Variant, pairs: Pairs) -> None:
         modules = [(self.source.get_submodule(conv), self.source.get_submodule(norm)) for conv, norm in pairs]
-        self._links[variant.network] = _Link(self._clones, modules, variant.layers)
+        self._links[variant.network] = _Link(self._clones, modules, variant)
+
+    @override
+    def get_variant(self, x: Tensor) -> Variant:
+        if self._needs_verification:  # Not in refresh, where the source may be in training mode.
+            self._needs_verification = False
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+                if not all(self._is_current(self._variants_by_input[k], *v) for k, v in self._traces.items()):
+                    self.clear_variants()
+                    self._change_counts.clear()
+        return super().get_variant(x)
+
+    def _is_current(self, variant: Variant, probe: Tensor, expected_trace: Trace) -> bool:
+        with log_failure("The outdated copy"):
+            trace, output = trace_network(self.source, probe.clone())
+            if trace != expected_trace:
+                raise ValueError("the module now runs other operations")
+            if variant.network is not self.source:
+                scores, expected = (extract_scores(value, len(probe)) for value in (variant(probe.clone()), output))
+                check_scores(scores, expected, variant, probe.device)
+                variant.clear_packed_weights()
+            return True
+        return False
 
     @torch.no_grad()
     def refresh(self, verify: bool = False) -> None:
-        """Read the source's current weights. A change of structure discards the copies."""
-        structure = [_describe_structure(module) for module in self.source.modules()]
-        if structure != self._structure:
-            self._structure, self._links = structure, {}
+        """Read the source's current weights and settings.
+
+        With ``verify``, or after a change of structure, the copy is built and checked anew on its next use.
+        """
+        modules = [module for module in self.source.modules() if not _is_metric(module)]
+        structure, settings = [_describe_structure(module) for module in modules], dict[Any, Any]()
+        for index, module in enumerate(modules):
+            _read_settings(settings, index, vars(module), depth=2)
+        self._refresh_count += 1
+        if verify or structure != self._structure:
             self.clear_variants()
+        elif settings != self._settings:
+            changed = {key for key, _ in settings.items() ^ self._settings.items()}
+            self._change_counts.update(changed)
+            self._needs_verification |= any(self._change_counts[key] <= MAX_HARMLESS_CHANGES for key in changed)
+        self._needs_verification |= self._refresh_count % VERIFICATION_INTERVAL == 0
+        self._structure, self._settings = structure, settings
         for link in self._links.values():
             link.refresh()

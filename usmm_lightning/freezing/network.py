@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -13,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from usmm_lightning.freezing.compat import has_native_cpu_bfloat16
-from usmm_lightning.freezing.folding import Pairs, find_foldable_pairs, rewrite_layers
+from usmm_lightning.freezing.folding import Pairs, Trace, rewrite_layers, trace_network
 from usmm_lightning.freezing.layer import FrozenLayer
+from usmm_lightning.utils.memory import is_out_of_memory
 from usmm_lightning.utils.modules import enable_recurrent_backward, get_parameter_dtype
 from usmm_lightning.utils.scores import extract_scores
 
@@ -52,9 +54,13 @@ class Variant:
     dtype: torch.dtype
     layout: torch.memory_format
 
-    @property
+    @cached_property
     def layers(self) -> list[FrozenLayer]:
         return [layer for layer in self.network.modules() if isinstance(layer, FrozenLayer)]
+
+    def clear_packed_weights(self) -> None:
+        for layer in self.layers:
+            layer.clear_packed_weights()
 
     def __call__(self, x: Tensor) -> Any:
         with torch.autocast(x.device.type, enabled=False):
@@ -62,13 +68,14 @@ class Variant:
 
 
 def _create_probe(shape: torch.Size) -> Tensor:
-    """A fixed image, so that the choice of variant does not depend on what happens to be attacked first.
+    """Fixed images, so that the choice of variant does not depend on what happens to be attacked first.
 
-    It has texture and is exact in bfloat16. On a smooth image, rounding alone would change most gradients.
+    There are two, because some views are valid only in a batch of one. They have texture and are exact in bfloat16. On
+    a smooth image, rounding alone would change most gradients.
     """
     generator = torch.Generator().manual_seed(0)
-    smooth = F.interpolate(torch.rand(1, shape[0], 8, 8, generator=generator), shape[1:], mode="bilinear")
-    return (128 * (smooth + torch.rand(1, *shape, generator=generator))).ceil() / 256
+    smooth = F.interpolate(torch.rand(2, shape[0], 8, 8, generator=generator), shape[1:], mode="bilinear")
+    return (128 * (smooth + torch.rand(2, *shape, generator=generator))).ceil() / 256
 
 
 def _run_probe(variant: Variant, probe: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,21 +84,28 @@ def _run_probe(variant: Variant, probe: Tensor) -> tuple[Tensor, Tensor]:
     with enable_recurrent_backward(variant.network, x):
         scores = extract_scores(variant(x.clone()), len(x))
     (gradient,) = torch.autograd.grad(scores[:, 0].sum(), x)
-    return scores.detach().cpu().double(), gradient.cpu().double().flatten()
+    return scores.detach(), gradient.cpu().double().flatten()
+
+
+def check_scores(scores: Tensor, expected: Tensor, variant: Variant, device: torch.device) -> None:
+    scores, expected = scores.cpu().double(), expected.cpu().double()
+    exact_tolerance = EXACT_TOLERANCE if device.type == "cpu" else TF32_TOLERANCE
+    tolerance = HALF_TOLERANCE if variant.dtype.itemsize < 4 else exact_tolerance
+    is_finite = expected.isfinite()  # A masked class has a score of -inf.
+    if not (scores - expected)[is_finite].norm() <= tolerance * expected[is_finite].norm():
+        raise ValueError(f"its scores differ from the model's by more than {tolerance} of their norm")
 
 
 def _check_variant(variant: Variant, probe: Tensor, expected_scores: Tensor, expected_gradient: Tensor) -> None:
     scores, gradient = _run_probe(variant, probe)
-    tolerance = HALF_TOLERANCE if variant.dtype.itemsize < 4 else EXACT_TOLERANCE if probe.is_cpu else TF32_TOLERANCE
-    if not (scores - expected_scores).norm() <= tolerance * expected_scores.norm():
-        raise ValueError(f"its scores differ from the model's by more than {tolerance} of their norm")
+    check_scores(scores, expected_scores, variant, probe.device)
     is_aligned = gradient @ expected_gradient >= MIN_GRADIENT_COSINE * gradient.norm() * expected_gradient.norm()
     if not is_aligned or gradient.any() != expected_gradient.any():
         raise ValueError(f"its input gradient has a cosine below {MIN_GRADIENT_COSINE} with the model's")
 
 
 @contextmanager
-def _log_failure(description: str) -> Iterator[None]:
+def log_failure(description: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Any layer may reject a layout or dtype, in any way.
@@ -121,13 +135,25 @@ class OptimizedNetwork(nn.Module):
 
     def clear_variants(self) -> None:
         self._variants_by_input: dict[tuple[torch.device, torch.Size], Variant] = {}
+        self._traces: dict[tuple[torch.device, torch.Size], tuple[Tensor, Trace]] = {}  # with their probes
         self._variants_by_folding: dict[tuple[torch.device, Pairs], Variant] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_variants_by_input": {}, "_variants_by_folding": {}}  # Packed weights cannot be pickled.
+        # Packed weights cannot be pickled.
+        return {**vars(self), "_variants_by_input": {}, "_variants_by_folding": {}, "_traces": {}}
 
     def forward(self, x: Tensor) -> Any:
-        return self.get_variant(x)(x)
+        variant = self.get_variant(x)
+        try:
+            return variant(x)
+        except RuntimeError as error:  # A branch that the probe did not take may reject the layout or the dtype.
+            if is_out_of_memory(error) or variant not in self._variants_by_folding.values():
+                raise
+            plain = self._create_plain_variant(x.device, x.dtype)
+            output = plain(x)
+            logger.info("The fast copy is no longer used: %r", error)
+            self._variants_by_input[x.device, x.shape[1:]] = plain
+            return output
 
     def get_variant(self, x: Tensor) -> Variant:
         key = (x.device, x.shape[1:])
@@ -136,33 +162,37 @@ class OptimizedNetwork(nn.Module):
                 self._variants_by_input[key] = self._build_variant(x.device, x.shape[1:], x.dtype)
         return self._variants_by_input[key]
 
+    def _create_plain_variant(self, device: torch.device, input_dtype: torch.dtype) -> Variant:
+        dtype = get_parameter_dtype(self.source) or input_dtype
+        with torch.inference_mode(False):
+            return Variant(self._create_plain_network(device), dtype, torch.contiguous_format)
+
     def _build_variant(self, device: torch.device, shape: torch.Size, input_dtype: torch.dtype) -> Variant:
-        own_dtype = get_parameter_dtype(self.source)
-        plain = Variant(self._create_plain_network(device), own_dtype or input_dtype, torch.contiguous_format)
-        if own_dtype is not None:  # A function hides its weights, so they can be neither cast nor folded.
-            with _log_failure("A fast copy"):
-                return self._find_fast_variant(plain, _create_probe(shape).to(device, own_dtype)) or plain
+        plain = self._create_plain_variant(device, input_dtype)
+        if get_parameter_dtype(self.source):  # A function hides its weights, so they can be neither cast nor folded.
+            with log_failure("A fast copy"):
+                return self._find_fast_variant(plain, _create_probe(shape).to(device, plain.dtype)) or plain
         return plain
 
     def _find_fast_variant(self, plain: Variant, probe: Tensor) -> Variant | None:
         expected, device = _run_probe(plain, probe), probe.device
-        pairs = find_foldable_pairs(plain.network, probe.clone())
+        trace, _ = trace_network(plain.network, probe.clone())
+        self._traces[device, probe.shape[1:]], pairs = (probe, trace), trace.pairs
         if variant := self._variants_by_folding.get((device, pairs)):
-            with _log_failure("The copy for another image size"):
+            with log_failure("The copy for another image size"):
                 _check_variant(variant, probe, *expected)
                 return variant
         fastest_dtype = self.dtype or (get_native_dtype(device) if plain.dtype == torch.float32 else plain.dtype)
         forms = ((True, torch.channels_last), (False, torch.channels_last), (False, torch.contiguous_format))
         for dtype, (is_rewritten, layout) in product(dict.fromkeys([fastest_dtype, plain.dtype]), forms):
-            with _log_failure(f"The copy with {dtype=}, {layout=} and {is_rewritten=}"):
+            with log_failure(f"The copy with {dtype=}, {layout=} and {is_rewritten=}"):
                 variant = Variant(self._copy_source(), dtype, layout)
                 if is_rewritten:
                     rewrite_layers(variant.network, pairs, dtype, device)
                 else:
                     variant.network.to(device=device, dtype=dtype, memory_format=layout)  # type: ignore[call-overload]
                 _check_variant(variant, probe, *expected)
-                for layer in variant.layers:  # A batch needs other layouts than the probe.
-                    layer.clear_packed_weights()
+                variant.clear_packed_weights()  # A batch needs other layouts than the probe.
                 self._register_variant(variant, pairs if is_rewritten else frozenset())
                 self._variants_by_folding[device, pairs] = variant
                 return variant

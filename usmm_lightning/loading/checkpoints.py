@@ -23,11 +23,19 @@ _AVERAGING_COUNTERS = ("n_averaged", "initted", "step")
 
 def allow_plain_data() -> AbstractContextManager[None]:
     """Let ``weights_only=True`` read the passive types that training scripts store beside their weights."""
-    numpy_types = [np.float64().__reduce__()[0], np.dtype, *(type(np.dtype(code)) for code in "fdil")]
-    types: list[Any] = [Namespace, PosixPath, WindowsPath, *numpy_types]
+    builders: list[Any] = [np.float64().__reduce__()[0], np.empty(0).__reduce__()[0]]  # of a scalar, and of an array
+    types: list[Any] = [Namespace, PosixPath, WindowsPath, np.ndarray, np.dtype, *builders]
+    types += [(builder, f"numpy.core.multiarray.{builder.__name__}") for builder in builders]  # NumPy 1's names
+    types += [type(np.dtype(code)) for code in "?bBhHiIlLqQefd"]
     # On exit the context removes its entries, including any that the caller had registered.
     registered = torch.serialization.get_safe_globals()
     return torch.serialization.safe_globals([entry for entry in types if entry not in registered])
+
+
+def _has_legacy_format(path: Path) -> bool:
+    with path.open("rb") as file:
+        header = file.read(512)
+    return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in header[:32] or header[257:262] == b"ustar"
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -40,6 +48,11 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError, SafetensorError) as error:
         if isinstance(error, PermissionError):
             raise
+        if _has_legacy_format(path):
+            message = (
+                f"{path} is in torch's old format, from before 1.6, and cannot be read safely. If you trust it, load "
+                "it with torch.load(path, weights_only=False) and save its state dict again."
+            )
         raise ValueError(message) from error
     if not isinstance(checkpoint, dict) or not _contains_tensors(checkpoint):
         raise ValueError(message)

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import torch
 import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from usmm_lightning.loading.loaded_network import LoadedNetwork, ResizeRecipe, Size
+from usmm_lightning.loading.loaded_network import LoadedNetwork
+from usmm_lightning.loading.preprocessing import measure_preprocessing
 
 
 class HuggingFaceLogits(nn.Module):
@@ -39,27 +38,6 @@ def _silence_transformers() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
-def _measure_preprocessing(processor: Any, is_bgr: bool) -> dict[str, Any]:
-    """Measured on a black and a white image, because each processor class combines its settings differently."""
-    images = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white")]
-    pixels = processor(images=images, return_tensors="pt")["pixel_values"]
-    height, width = pixels.shape[2:]
-    black, white = (pixels.flip(1) if is_bgr else pixels)[:, :, height // 2, width // 2].double()
-    mean, std = torch.stack([-black / (white - black), 1 / (white - black)]).round(decimals=6).tolist()
-    return {"mean": mean, "std": std, "size": (height, width)}
-
-
-def _get_resize(processor: Any, size: Size) -> ResizeRecipe:
-    interpolation = Image.Resampling(getattr(processor, "resample", Image.Resampling.BILINEAR)).name.lower()
-    sides = dict(getattr(processor, "size", None) or {})
-    shortest_edge, crop_fraction = sides.get("shortest_edge"), getattr(processor, "crop_pct", None)
-    if crop_fraction and shortest_edge:  # ConvNeXt's processor, which does not crop from 384 pixels up.
-        mode, crop_fraction = ("center", crop_fraction) if size[0] < 384 else ("squash", 1.0)
-        return ResizeRecipe(size, mode, crop_fraction, interpolation)
-    resized_side = shortest_edge or sides.get("height") or size[0]
-    return ResizeRecipe.from_sides(size, resized_side, "center" if shortest_edge else "squash", interpolation)
-
-
 def load_huggingface(name: str) -> LoadedNetwork:
     """``name`` is a repository on the hub, or a directory written by ``save_pretrained``."""
     try:
@@ -75,8 +53,16 @@ def load_huggingface(name: str) -> LoadedNetwork:
             f"{name} has no classification head: its weights lack {missing_keys[0]}. Choose fine-tuned weights."
         )
     is_bgr = bool(getattr(processor, "do_flip_channel_order", False))
-    options: dict[str, Any] = _measure_preprocessing(processor, is_bgr) | {"source": f"huggingface/{name}"}
+    timm_input_size = getattr(model.config, "pretrained_cfg", {}).get("input_size", [3])
+    channel_count = getattr(model.config, "num_channels", timm_input_size[0])
+
+    def preprocess(image: Image.Image) -> Tensor:
+        pixels: Tensor = processor(images=image, return_tensors="pt")["pixel_values"][0]
+        return pixels.flip(0) if is_bgr else pixels
+
+    options, resize = measure_preprocessing(preprocess, name, channel_count)
+    options["source"] = f"huggingface/{name}"
     class_names = [str(label) for _, label in sorted(model.config.id2label.items())]
     has_names = not all(label.startswith("LABEL_") for label in class_names)
-    resize = _get_resize(processor, options["size"])
-    return LoadedNetwork(HuggingFaceLogits(model, is_bgr), options, resize, class_names if has_names else None)
+    module = HuggingFaceLogits(model, is_bgr)
+    return LoadedNetwork(module, options, resize, class_names if has_names else None, channel_count=channel_count)

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from usmm_lightning.loading.loaded_network import LoadedNetwork, ResizeRecipe, Size
+from usmm_lightning.loading.loaded_network import LoadedNetwork, Size
+from usmm_lightning.loading.preprocessing import measure_preprocessing
 
 TIMM_PREFIXES = ("hf-hub:", "hf_hub:", "local-dir:")
 
@@ -67,13 +68,9 @@ def _load_torchvision(architecture: str, tag: str, name: str) -> LoadedNetwork:
     if tag not in versions:
         raise ValueError(f"torchvision's {architecture} has no weights {tag!r}. Choose from {', '.join(versions)}.")
     weights = versions[tag]
-    transform = weights.transforms()
-    size, source = (transform.crop_size[0],) * 2, f"torchvision/{architecture}.{weights.name}"
-    return LoadedNetwork(
-        torchvision.get_model(architecture, weights=weights),
-        {"mean": transform.mean, "std": transform.std, "size": size, "source": source},
-        ResizeRecipe.from_sides(size, transform.resize_size[0], "center", transform.interpolation.value),
-    )
+    options, resize = measure_preprocessing(weights.transforms(), name)
+    options["source"] = f"torchvision/{architecture}.{weights.name}"
+    return LoadedNetwork(torchvision.get_model(architecture, weights=weights), options, resize)
 
 
 def load_published(name: str, timm_size: Size | None = None) -> LoadedNetwork:

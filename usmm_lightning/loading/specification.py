@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
 
 from usmm_lightning.loading.checkpoints import read_checkpoint
 from usmm_lightning.loading.loaded_network import LoadedNetwork, Size
@@ -12,13 +11,6 @@ from usmm_lightning.loading.pretrained import TIMM_PREFIXES, check_has_head, loa
 from usmm_lightning.loading.user_networks import load_user_network
 
 _WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".safetensors", ".tar")
-
-
-class ToGreyscale(nn.Module):
-    """Lets a one-channel network take the RGB images that files are decoded to."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x if x.shape[1] == 1 else 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
 
 
 def split_spec(spec: str) -> tuple[str, str]:
@@ -48,7 +40,7 @@ def _load_any_form(spec: str, size: Size | None) -> LoadedNetwork:
     origin, weights = split_spec(spec)
     if ":" in origin and not origin.startswith(TIMM_PREFIXES):
         checkpoint = read_checkpoint(Path(weights)) if weights else {}
-        network = LoadedNetwork(load_user_network(origin, checkpoint, weights), {})
+        network = load_user_network(origin, checkpoint, weights)
     elif weights:
         network = _load_checkpoint(origin, weights, size)
     else:
@@ -63,6 +55,4 @@ def load_network(spec: str, size: Size | None = None) -> LoadedNetwork:
     """``size`` becomes the input size of a timm network, unless ``usmm fit`` recorded the size it was trained at."""
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
         network = _load_any_form(spec, size)
-    if getattr(network.module, "in_chans", None) == 1:
-        return replace(network, module=nn.Sequential(ToGreyscale(), network.module))
-    return network
+    return replace(network, channel_count=1) if getattr(network.module, "in_chans", None) == 1 else network

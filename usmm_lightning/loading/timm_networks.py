@@ -1,5 +1,6 @@
 """Creating timm networks with the input size, channel count and head that their weights need."""
 
+from dataclasses import replace
 from typing import Any
 
 import timm
@@ -35,8 +36,7 @@ def get_preprocessing(
 def describe_network(module: nn.Module, size: Size | None, overrides: dict[str, Any] | None = None) -> LoadedNetwork:
     options, resize = get_preprocessing(module, overrides)
     size = size or resize.size
-    resize = ResizeRecipe(size, resize.mode, resize.crop_fraction, resize.interpolation)
-    return LoadedNetwork(module, options | {"size": size}, resize)
+    return LoadedNetwork(module, options | {"size": size}, replace(resize, size=size))
 
 
 def _get_layer_shape(state: StateDict, layer: str | tuple[str, ...] | None) -> tuple[int, ...] | None:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from usmm_lightning.models.classifier import Classifier
+from usmm_lightning.utils.labels import predict_from_logits
+from usmm_lightning.utils.memory import is_out_of_memory
 
 # Pixels per model call. On a CPU a small chunk keeps activations in the cache; a GPU needs many rows to be busy.
 # Both are fixed, so that timing cannot change a seeded result.
@@ -29,7 +31,9 @@ def retry_on_oom[T](compute: Callable[[int], T], chunk_size: int) -> tuple[T, in
     while chunk_size > 1:
         try:
             return compute(chunk_size), chunk_size
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             chunk_size //= 2
     return compute(1), 1
 
@@ -50,8 +54,24 @@ def iterate_chunks(image_count: int, copies: int, chunk_size: int) -> Iterator[t
 
 
 @torch.no_grad()
+def _iterate_outputs(model: Classifier, x: Tensor, chunk_size: int | None) -> Iterator[Tensor]:
+    options = {"allow_indices": True} if type(model).forward is Classifier.forward else {}
+    for part in _split_evenly(len(x), chunk_size or get_default_chunk_size(model, x)):
+        yield model(x[part].clone(), **options)  # A model may write into its input.
+
+
+def compute_outputs(model: Classifier, x: Tensor, chunk_size: int | None = None) -> Tensor:
+    """Return the model's logits, or its class indices if it returns those, computed a chunk at a time."""
+    return torch.cat(list(_iterate_outputs(model, x, chunk_size)))
+
+
+@torch.no_grad()
 def compute_logits(model: Classifier, x: Tensor, chunk_size: int | None = None) -> Tensor:
-    """The model's logits, a chunk at a time. It gets copies, since a model may write into its input."""
-    return torch.cat(
-        [model(x[part].clone()) for part in _split_evenly(len(x), chunk_size or get_default_chunk_size(model, x))]
-    )
+    parts = _split_evenly(len(x), chunk_size or get_default_chunk_size(model, x))
+    return torch.cat([model(x[part].clone()) for part in parts])
+
+
+def predict_classes(model: Classifier, x: Tensor, chunk_size: int | None = None) -> Tensor:
+    """Return each image's class, or ``NO_CLASS`` where its scores are NaN or its index is negative."""
+    chunks = _iterate_outputs(model, x, chunk_size)
+    return torch.cat([outputs if outputs.ndim == 1 else predict_from_logits(outputs) for outputs in chunks])

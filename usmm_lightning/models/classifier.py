@@ -20,6 +20,7 @@ from usmm_lightning.models.identity import compute_identity
 from usmm_lightning.models.outputs import OutputFormat, compute_preactivation_scores, probe_output_format, to_logits
 from usmm_lightning.models.resize import resize
 from usmm_lightning.utils.hashing import compute_hash
+from usmm_lightning.utils.labels import NO_CLASS
 from usmm_lightning.utils.modules import Function, ModuleCall, enable_recurrent_backward, get_parameter_dtype
 from usmm_lightning.utils.pixels import (
     Statistic,
@@ -28,7 +29,7 @@ from usmm_lightning.utils.pixels import (
     get_working_dtype,
     parse_channel_statistics,
 )
-from usmm_lightning.utils.scores import extract_scores
+from usmm_lightning.utils.scores import extract_outputs, extract_scores
 
 # Half-precision gradients underflow unless the loss is scaled up.
 FP16_LOSS_SCALE = 256.0
@@ -39,8 +40,10 @@ class CallCache:
     """What a ``Classifier`` keeps between calls, so that it need not find it again. It is no part of its identity."""
 
     output_format: OutputFormat | None = None
+    returns_scores: bool = False
     channels_last: bool = True
     anchor: HeapAnchor = field(default_factory=HeapAnchor)
+    gradient_checks: dict[object, bool] = field(default_factory=dict)
     constants: dict[object, Tensor] = field(default_factory=dict)
 
     def get_constant(self, key: object, create: Callable[[], Tensor]) -> Tensor:
@@ -58,11 +61,18 @@ def _scale_gradient(x: Tensor, factor: float) -> Tensor:
     return x
 
 
+def _convert_channels(x: Tensor, channel_count: int | None) -> Tensor:
+    if (x.shape[1], channel_count) == (3, 1):
+        return 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
+    return x.repeat(1, 3, 1, 1) if (x.shape[1], channel_count) == (1, 3) else x
+
+
 class Classifier(nn.Module):
     """Makes any network a model from pixels in [0, 1] to logits.
 
     Args:
-        module: Returns logits, probabilities or log-probabilities: alone, first in a tuple, or under ``logits``.
+        module: Returns logits, probabilities or log-probabilities: alone, first in a tuple, or under ``logits``. A
+            victim may instead return class indices, and either may be an array or a list.
         mean: The mean of the normalisation that ``module`` expects.
         std: Its standard deviation.
         size: The side, or (height, width), that images are resized to.
@@ -108,7 +118,14 @@ class Classifier(nn.Module):
         self.name, self.source = name or type(module).__name__, source
         self.defense = defense
         self.fit_to_classes = False  # Set on published models, which are fitted to the user's classes if those differ.
+        self.channel_count: int | None = None  # If it is 1 or 3, grey and RGB images are converted to it.
         self._call_cache = CallCache()
+        self._user_import: object = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # First, because it imports the file that defines the module's class.
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {"_user_import": self._user_import} | state
 
     @property
     def output_format(self) -> OutputFormat:
@@ -200,12 +217,16 @@ class Classifier(nn.Module):
         """A hash of everything that determines this model's output, or None if part of that cannot be read."""
         dtype = self.module.dtype if isinstance(self.module, FrozenNetwork) else None
         parts = type(self), self.network, self.mean, self.std, self.size, self.classes, self.defense, dtype
-        return compute_identity(parts).digest
+        return compute_identity((*parts, self.channel_count)).digest
 
     def prepare(self, x: Tensor) -> None:
         """Build the optimised network for images like ``x`` now, so that no attack step has to."""
         for member in getattr(self, "members", []):
             member.prepare(x)
+        self._call_cache.gradient_checks.clear()
+        # The module may since have gained a softmax. One that has lost it is read correctly as it is.
+        if not (isinstance(self.module, FrozenNetwork) or self.output_format.is_probability):
+            self._call_cache.output_format = None
         self.get_search_module(x)
 
     def get_search_module(self, x: Tensor) -> nn.Module:
@@ -213,15 +234,16 @@ class Classifier(nn.Module):
         module = self.module
         if isinstance(module, OptimizedNetwork):
             # Only the shape, dtype and device are read.
-            like_x = x.new_empty(1, x.shape[1], *(self.size or x.shape[2:]), dtype=get_working_dtype(x.dtype))
-            module = module.get_variant(like_x).network
+            like_x = x.new_empty(0, x.shape[1], *(self.size or x.shape[2:]), dtype=get_working_dtype(x.dtype))
+            module = module.get_variant(_convert_channels(like_x, self.channel_count)).network
         owner = module.owner if isinstance(module, Function | ModuleCall) else None
         return owner if isinstance(owner, nn.Module) else module
 
     def _preprocess(self, x: Tensor) -> Tensor:
         x = x.to(get_working_dtype(x.dtype))
         if self.defense is not None:
-            x = apply_defense(self.defense, x)
+            x = apply_defense(self.defense, x, self._call_cache.gradient_checks)
+        x = _convert_channels(x, self.channel_count)
         if self.size and x.shape[2:] != self.size:
             x = resize(x, self.size)
         if self.mean is None or self.std is None:
@@ -232,7 +254,8 @@ class Classifier(nn.Module):
         )
         return (x - mean).div_(std)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, allow_indices: bool = False) -> Tensor:
+        """Return logits. With ``allow_indices``, a module that returns class indices gives those, shaped (N,)."""
         x = self._preprocess(x)
         if isinstance(self.module, OptimizedNetwork):
             network, dtype = (variant := self.module.get_variant(x)).network, variant.dtype
@@ -243,20 +266,41 @@ class Classifier(nn.Module):
             x = _scale_gradient(x, 1 / FP16_LOSS_SCALE)
         x = x.to(dtype)
         with enable_recurrent_backward(network, x):
-            logits = self._compute_logits(x)
+            logits = self._compute_logits(x, allow_indices)
+        if logits.device != x.device:  # A function's array or list is float64, which not every device has.
+            logits = logits.to(x.device, get_working_dtype(x.dtype) if logits.ndim == 2 else None)
+        if logits.ndim == 1:
+            return self._map_indices(logits)
         if x.requires_grad and x.is_cpu and type(x) is Tensor and not torch.compiler.is_compiling():
             self._call_cache.anchor.update()
         if self.classes is not None:
             logits = self._select_classes(logits, self.classes)
         return _scale_gradient(logits, FP16_LOSS_SCALE) if dtype == torch.float16 else logits
 
-    def _compute_logits(self, x: Tensor) -> Tensor:
-        if self.output_format.is_probability:
-            return to_logits(compute_preactivation_scores(self._run, x))
-        scores = extract_scores(self._run(x), len(x))
-        if max(2, scores.shape[1]) != self.output_format.class_count:  # The first pass, or the head was replaced.
-            self._call_cache.output_format = probe_output_format(self.module, x, scores)
-        return self._compute_logits(x) if self.output_format.is_probability else to_logits(scores)
+    def _compute_logits(self, x: Tensor, allow_indices: bool) -> Tensor:
+        # A function may return indices as floats. A single logit is a whole number only by chance.
+        may_be_indices = allow_indices and isinstance(self.module, Function) and not self._call_cache.returns_scores
+        if may_be_indices or not self.output_format.is_probability:
+            scores = (extract_outputs if allow_indices else extract_scores)(self._run(x), len(x))
+            if scores.ndim == 1:
+                return scores
+            if may_be_indices and scores.shape[1] == 1 and not scores.nan_to_num().frac().any():
+                return scores[:, 0].nan_to_num(NO_CLASS).long()
+            self._call_cache.returns_scores |= may_be_indices
+            if max(2, scores.shape[1]) != self.output_format.class_count:  # The first pass, or another head.
+                self._call_cache.output_format = probe_output_format(self.module, x, scores)
+            if not self.output_format.is_probability:
+                return to_logits(scores)
+        logits = to_logits(compute_preactivation_scores(self._run, x))
+        if logits.shape[1] != self.output_format.class_count:
+            self._call_cache.output_format = OutputFormat(logits.shape[1], True)
+        return logits
+
+    def _map_indices(self, indices: Tensor) -> Tensor:
+        if self.classes is None:
+            return indices.clamp(min=NO_CLASS)
+        matches = indices[:, None] == self.classes.to(indices.device)
+        return torch.where(matches.any(1), matches.long().argmax(1), NO_CLASS)
 
     def _run(self, x: Tensor) -> Any:
         # A CPU's convolutions follow their input's layout, so even a model that is not frozen gains from this one.
@@ -281,4 +325,5 @@ def create_classifier(network: LoadedNetwork, **overrides: Any) -> Classifier:
     options = network.options | {name: value for name, value in overrides.items() if value is not None}
     classifier = Classifier(network.module, **options).eval()
     classifier.fit_to_classes = network.is_published and classifier.classes is None
+    classifier.channel_count, classifier._user_import = network.channel_count, network.user_import
     return classifier

@@ -11,7 +11,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from usmm_lightning.models.resize import apply_axis_matrices
+from usmm_lightning.utils.memory import is_out_of_memory
 from usmm_lightning.utils.pixels import parse_fraction
+from usmm_lightning.utils.randomness import seed_global_generators
+
+# Of the size of an attack's perturbation, and large enough to cross the levels of a coarse quantiser.
+PROBE_STEP = 1 / 16
 
 
 def _to_levels(pixels: Tensor) -> Tensor:
@@ -181,48 +186,81 @@ def _copy_tensor(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
+def _match_shape(gradient: Tensor, pixels: Tensor) -> Tensor:
+    if gradient.shape[2:] != pixels.shape[2:]:
+        gradient = F.interpolate(gradient, pixels.shape[2:], mode="bilinear")
+    return gradient if gradient.shape[1] == pixels.shape[1] else gradient.mean(1, keepdim=True).expand_as(pixels)
+
+
 class _BPDAFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pixels: Tensor, defense: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.source = pixels.detach().requires_grad_()
+    def forward(ctx: Any, pixels: Tensor, defense: Callable[[Tensor], Tensor], ignores_gradient: bool) -> Tensor:
+        ctx.source = pixels.detach().requires_grad_(not ignores_gradient)
         try:
             # Saved tensors are copied, because image operations often overwrite their intermediate results.
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_copy_tensor, lambda saved: saved):
                 ctx.output = _run_defense(defense, ctx.source)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:  # numpy() rejects a tensor that requires a gradient; any other error is raised again.
+        except RuntimeError as error:  # numpy() rejects a tensor that requires a gradient; others are raised again.
+            if is_out_of_memory(error):
+                raise
             ctx.output = _run_defense(defense, pixels.detach())
         output: Tensor = ctx.output.detach().clone()
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        source, identity = ctx.source, gradient
-        if identity.shape[2:] != source.shape[2:]:
-            identity = F.interpolate(identity, source.shape[2:], mode="bilinear")
-        if identity.shape[1] != source.shape[1]:
-            identity = identity.mean(1, keepdim=True).expand_as(source)
-        if not ctx.output.requires_grad:
-            return identity, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        source, identity = ctx.source, _match_shape(gradient, ctx.source)
+        if not (source.requires_grad and ctx.output.requires_grad):
+            return identity, None, None
         (exact,) = torch.autograd.grad(ctx.output, source, gradient, retain_graph=True, materialize_grads=True)
         total = exact.abs().sum((1, 2, 3), keepdim=True)
-        return torch.where(total.isfinite() & (total > 0), exact, identity), None
+        return torch.where(total.isfinite() & (total > 0), exact, identity), None, None
 
 
-def apply_defense(defense: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
+def _has_misleading_gradient(defense: Callable[[Tensor], Tensor], pixels: Tensor) -> bool:
+    """Whether the identity predicts the effect of a finite step on fixed images, and the true gradient does not.
+
+    Counting zeros cannot tell: a crop's gradient is sparse and right, and that of quantising between an image's
+    extremes is dense if many pixels equal them.
+    """
+    shape, generator = (min(2, len(pixels)), *pixels.shape[1:]), torch.Generator().manual_seed(0)
+    x = (PROBE_STEP + (1 - 2 * PROBE_STEP) * torch.rand(shape, generator=generator)).to(pixels).requires_grad_()
+    step = PROBE_STEP * (2 * torch.randint(2, shape, generator=generator) - 1).to(pixels)
+
+    def run(images: Tensor) -> Tensor:
+        with seed_global_generators(0, x.device):
+            output: Tensor = _BPDAFunction.apply(images, defense, False)
+        return output
+
+    try:
+        output, stepped, repeated = run(x), run(x.detach() + step), run(x.detach())
+        change = stepped - output.detach()
+    except (RuntimeError, ValueError):  # It needs the batch size of the real call, which raises any other error.
+        return False
+    (gradient,) = torch.autograd.grad(output, x, change)
+    by_gradient, by_identity = (float((value * step).sum()) for value in (gradient, _match_shape(change, x)))
+    is_unexplained = by_gradient < 0.25 * float(change.square().sum()) and by_gradient < 0.5 * by_identity
+    return is_unexplained and by_identity > 0.1 * float(step.square().sum()) and torch.allclose(output, repeated)
+
+
+def apply_defense(
+    defense: Callable[[Tensor], Tensor], pixels: Tensor, gradient_checks: dict[object, bool] | None = None
+) -> Tensor:
     """Return ``defense(pixels)`` with a gradient that an attack can use.
 
     Where an image's true gradient is missing, zero or not finite, the backward pass is the identity (BPDA; Athalye et
-    al., 2018).
+    al., 2018). With ``gradient_checks``, which caches the results, it also is if the true gradient is misleading.
     """
     if isinstance(defense, nn.Sequential) and type(defense).forward is nn.Sequential.forward:
         for stage in defense:  # One stage without a gradient must not discard the gradients of the others.
-            pixels = apply_defense(stage, pixels)
+            pixels = apply_defense(stage, pixels, gradient_checks)
         return pixels
     if isinstance(defense, Defense) or not (pixels.requires_grad and torch.is_grad_enabled()):
         return _run_defense(defense, pixels)
-    output: Tensor = _BPDAFunction.apply(pixels, defense)
+    key = id(defense), pixels.shape[1:]
+    if gradient_checks is not None and key not in gradient_checks:
+        gradient_checks[key] = _has_misleading_gradient(defense, pixels)
+    output: Tensor = _BPDAFunction.apply(pixels, defense, gradient_checks is not None and gradient_checks[key])
     return output
 
 

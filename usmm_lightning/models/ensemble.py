@@ -101,7 +101,7 @@ class Ensemble(Classifier):
         identities = [member.compute_identity() for member in self.members]
         return None if None in identities else compute_hash([], identities, self.weights, self.reduction)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, allow_indices: bool = False) -> Tensor:
         logits = [member(x.clone()) for member in self.members]  # A member may write into its input.
         _check_class_counts([member_logits.shape[1] for member_logits in logits])
         return torch.stack([value * weight for value, weight in zip(logits, self.weights, strict=True)]).sum(0)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from usmm_lightning.utils.hashing import compute_hash
+from usmm_lightning.utils.modules import LIGHTNING_INTERNALS
 
 MAX_VISITED_OBJECTS = 500_000
 
@@ -24,9 +25,8 @@ _LIBRARIES = {"torch", "torchvision", "torchmetrics", "timm", "transformers", "n
 _LIBRARIES |= {"lightning", "pytorch_lightning", *sys.stdlib_module_names}
 _SCALARS = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice, Enum, PurePath, np.generic)
 _TORCH_SCALARS = (torch.dtype, torch.device, torch.memory_format, torch.layout, torch.qscheme)
-# State that does not affect an eval-mode output: the mode, and Lightning's bookkeeping.
-_IGNORED_ATTRIBUTES = {"training", "_trainer", "_fabric", "_device", "_current_fx_name", "_metric_attributes"}
-_IGNORED_ATTRIBUTES |= {"_call_cache"}  # Classifier's
+# State that does not affect an eval-mode output. The last two are Classifier's.
+_IGNORED_ATTRIBUTES = LIGHTNING_INTERNALS | {"training", "_call_cache", "_user_import"}
 
 
 class Identity(NamedTuple):

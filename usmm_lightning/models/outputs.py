@@ -65,7 +65,8 @@ def compute_preactivation_scores(model: Callable[[Tensor], Any], x: Tensor) -> T
         return torch.reshape(recorder.last[0], scores.shape)
     tiny = torch.finfo(scores.dtype).tiny
     if scores.shape[1] == 1:
-        return scores.clamp(min=tiny).log() - (1 - scores).clamp(min=tiny).log()
+        log_odds = scores.clamp(min=tiny).log() - (1 - scores).clamp(min=tiny).log()
+        return torch.where(((scores >= 0) & (scores <= 1) | scores.isnan()).all(), log_odds, scores)
     return torch.where(_sum_to_one(scores), scores.clamp(min=tiny).log(), scores)
 
 

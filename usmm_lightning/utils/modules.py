@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 MODULE_INTERNALS = set(vars(nn.Module()))
+# Lightning's bookkeeping, which does not affect a module's output.
+LIGHTNING_INTERNALS = {"_trainer", "_fabric", "_device", "_current_fx_name", "_metric_attributes"}
 
 
 class Function(nn.Module):

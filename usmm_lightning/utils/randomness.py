@@ -18,6 +18,8 @@ def _get_torch_generators(device: torch.device) -> list[torch.Generator]:
     if device.type == "cuda":
         index = torch.cuda.current_device()  # It also initialises CUDA, which creates the generators.
         return [torch.default_generator, torch.cuda.default_generators[index if device.index is None else device.index]]
+    if device.type == "mps":
+        return [torch.default_generator, torch.mps._get_default_mps_generator()]
     return [torch.default_generator]
 
 
