@@ -234,7 +234,7 @@ def open_files(_):
 
 
 def test_a_data_set_that_only_workers_can_read():
-    data = DataLoader(OpenedInWorkers(), 2, num_workers=1, worker_init_fn=open_files)
+    data = DataLoader(OpenedInWorkers(), 2, num_workers=1, worker_init_fn=open_files, multiprocessing_context="fork")
     assert run_validation(USMMCallback(attack=QUICK_ATTACK), data=data)["val_usmm_n"] == 8
 
 

@@ -188,6 +188,6 @@ def test_cells_with_similar_names_have_distinct_logged_keys():
     surrogates = {"a/b": create_matcher(error=0.3), "a-b": create_matcher(0 * PATTERNS, error=1)}
     data = create_data_loader(*create_pattern_images(torch.arange(16) % 4), batch_size=16)
     values, report = evaluate_model(create_matcher(), data, surrogates=surrogates)
-    logged = [values[f"val_usmm_fgsm_a-b_live{suffix}_robust_acc"] for suffix in ("", "_2")]
+    logged = [values[f"val_usmm_fgsm_a-b{suffix}_live_robust_acc"] for suffix in ("", "_2")]
     assert logged == list(report.to_frame().robust_acc)
     assert logged[0] < logged[1]

@@ -21,7 +21,7 @@ from tests.support import (
     have_equal_weights,
     normalise,
 )
-from usmm_lightning import MIFGSM, Classifier, Ensemble, USMMCallback, transfer_report
+from usmm_lightning import FGSM, MIFGSM, Classifier, Ensemble, USMMCallback, transfer_report
 
 
 def test_randomized_victim_draws_independently_and_reproducibly():
@@ -189,3 +189,22 @@ def test_volumes_are_rejected_with_their_shape():
         transfer_report([(x, y)], surrogates=[create_separating_network()])
     with pytest.raises(ValueError, match=message):
         MIFGSM()(create_separating_network(), x, y)
+
+
+@pytest.mark.parametrize("targeted", [False, True])
+@pytest.mark.parametrize(
+    "convert",
+    [lambda logits: logits.argmax(1), lambda logits: logits.numpy(), lambda logits: logits.argmax(1).tolist()],
+    ids=["indices", "array", "list"],
+)
+def test_function_is_scored_as_its_module_is(convert, targeted):
+    model, surrogate = create_separating_network(), create_separating_network()
+    surrogate[0].weight.data *= 1.01
+    data = create_data_loader(*create_self_labelled_images(), batch_size=32)
+    expected, actual = (
+        transfer_report(data, surrogates=[surrogate], victims={"v": v}, attack=FGSM(eps=0.02, targeted=targeted))
+        for v in (model, lambda x: convert(model(x).detach()))
+    )
+    assert 0 < actual.headlines[0].robust_accuracy < 1
+    assert (actual.predictions, actual.is_conclusive) == (expected.predictions, True)
+    assert {check.name for check in expected.checks} - {check.name for check in actual.checks} == {"white_box"}

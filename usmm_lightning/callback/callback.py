@@ -334,7 +334,7 @@ class USMMCallback(lightning.pytorch.Callback, _StandaloneCallback):  # type: ig
             )
         if trainer.is_global_zero:
             if not self.report.is_conclusive:
-                failures = (check.message for check in self.report.checks if check.is_critical and not check.passed)
+                failures = (check.message for check in self.report.failed_checks if check.is_critical)
                 warnings.warn(f"{prefix}_robust_acc is inconclusive. {' '.join(failures)}", stacklevel=2)
             log_examples(trainer.loggers, f"{prefix}_examples", self.report.examples, compat.get_logging_step(trainer))
             if self.report_path is not None:

@@ -24,7 +24,8 @@ def get_logged_values(prefix: str, report: TransferReport) -> dict[str, float]:
         outcomes = table.select_worst_case(sources, report.victims.index(LIVE), settings)
         values[f"{prefix}_clean_acc"] = outcomes.count_clean().rate("clean_acc")
         values |= {f"{prefix}_{rate}": outcomes.count().rate(rate) for rate in RATES[1:]}
-    names = (f"{prefix}_{cell.attack}_{cell.surrogate}_{cell.victim}" for cell in report.cells)
+    rows = to_log_keys(f"{attack}_{surrogate}" for surrogate, attack in report.rows())
+    names = (f"{prefix}_{row}_{victim}" for row in rows for victim in report.victims)
     for name, cell in zip(to_log_keys(names), report.cells, strict=True):
         values |= {f"{name}_{rate}": cell.counts.rate(rate) for rate in RATES[1:]}
     return values

@@ -22,6 +22,7 @@ from usmm_lightning.evaluation.models import RunModels
 from usmm_lightning.evaluation.predictions import PredictionTable
 from usmm_lightning.evaluation.sources import ExampleSource
 from usmm_lightning.evaluation.stream import EvaluationStream
+from usmm_lightning.evaluation.victim import get_class_count
 from usmm_lightning.surrogates.surrogate import Surrogate
 from usmm_lightning.utils.labels import to_classes
 from usmm_lightning.utils.randomness import seed_global_generators
@@ -118,7 +119,7 @@ class Audit:
         if self._evaluator is None:
             x = None if images is None else images.x
             victims = self.models.get_victims(x)
-            class_count = None if x is None else next(iter(victims.values())).get_properties(x).class_count
+            class_count = None if x is None else get_class_count(v.get_properties(x) for v in victims.values())
             if self.models.fitting:
                 self.surrogates = self.models.get_surrogates("evaluation", x, class_count, lambda: images)
             sources = self.create_sources(self.surrogates)

@@ -94,7 +94,9 @@ def _run_victim_controls(
             if beats_noise(controls.counts, STOPPING_P_VALUE):
                 break
     is_undecided = not beats_noise(controls.counts) and not is_saturated(controls.counts)
-    with suppress(RuntimeError):  # The victim is not differentiable, so its white-box controls do not apply.
+    if not parts or not (transferred or is_undecided) or not victim.has_gradient(parts[0][0].x):
+        return dict(controls.counts)
+    with suppress(RuntimeError):  # A victim may accept only the loader's batch size.
         for images, robust in parts:
             if transferred:
                 controls.attack_fooled_images(images[~robust])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from usmm_lightning.evaluation.victim import get_class_count
 from usmm_lightning.models.properties import ModelProperties
 from usmm_lightning.surrogates.label_check import LabelCheck
 
@@ -21,9 +22,8 @@ class EvaluationDiagnostics:
     label_checks: dict[str, LabelCheck] = field(default_factory=dict)  # by surrogate
 
     @property
-    def class_count(self) -> int:
-        """The first victim's; 0 if no image was scored."""
-        return next((properties.class_count for properties in self.properties.values()), 0)
+    def class_count(self) -> int | None:
+        return get_class_count(self.properties.values())
 
     def add_notes(self, *notes: str) -> None:
         self.notes = list(dict.fromkeys([*self.notes, *notes]))

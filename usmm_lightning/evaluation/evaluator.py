@@ -91,11 +91,13 @@ class Evaluator:
             capacity = min(MAX_CONTROL_IMAGES, max(MIN_CONTROL_IMAGES, MAX_CONTROL_BYTES // images.x[0].nbytes))
             self.control_images = ImageBuffer(capacity)
         self.control_images.add(images)
-        missing, is_targeted = torch.full((len(images),), NO_CLASS), any(s.info.targeted for s in self.sources)
-        if is_targeted and images.targets is None:
-            diagnostics.add_notes("No targets were given, so targeted attacks aimed for the next class.")
-        labels = images.classes.cpu() if images.labelled else missing
-        targets = images.get_targets(diagnostics.class_count).cpu() if is_targeted else missing
+        labels = targets = torch.full((len(images),), NO_CLASS)
+        if images.labelled:
+            labels = images.classes.cpu()
+        if targeted_source := next((source for source in self.sources if source.info.targeted), None):
+            targets = images.get_targets(targeted_source.get_class_count(request)).cpu()
+            if images.targets is None:
+                diagnostics.add_notes("No targets were given, so targeted attacks aimed for the next class.")
         return PredictionTable(images.get_ids(), images.get_indices(), labels, targets, clean, torch.stack(adversarial))
 
     def _get_or_compute(
@@ -144,7 +146,7 @@ class Evaluator:
     def _check_classes(self, images: ImageBatch) -> None:
         diagnostics = self.diagnostics
         diagnostics.properties = {name: victim.get_properties(images.x) for name, victim in self.victims.items()}
-        class_counts = {name: properties.class_count for name, properties in diagnostics.properties.items()}
+        class_counts = {name: found.class_count for name, found in diagnostics.properties.items() if found.class_count}
         diagnostics.labelled &= images.labelled
         if not images.labelled:
             diagnostics.add_notes("There were no labels: success means that a victim's prediction changed.")
@@ -152,5 +154,6 @@ class Evaluator:
             raise ValueError(
                 f"The victims have different numbers of classes, {class_counts}. Map them with Classifier(classes=...)."
             )
-        else:
-            check_labels(images.classes, diagnostics.class_count, next(iter(self.victims)))
+        elif class_counts:
+            name, class_count = next(iter(class_counts.items()))
+            check_labels(images.classes, class_count, name)

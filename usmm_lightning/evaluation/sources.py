@@ -37,7 +37,7 @@ class ExampleRequest:
     """Images to attack, the victims' class count, a pool of partners, and a sample to check surrogates on."""
 
     images: ImageBatch
-    class_count: int
+    class_count: int | None
     pool: ImageBatch | None
     sample: ImageBatch | None
 
@@ -78,6 +78,10 @@ class ExampleSource:
     def check_labels(self, request: ExampleRequest) -> LabelCheck | None:
         """Whether the surrogate shares the labels, if there is a surrogate to run."""
         return None
+
+    def get_class_count(self, request: ExampleRequest) -> int:
+        """The number of classes that a targeted attack chooses from."""
+        return request.class_count or int(request.images.classes.max()) + 1
 
     def get_rounding_error(self, request: ExampleRequest) -> float:
         """How far rounding may carry an example beyond its budget."""
@@ -153,6 +157,10 @@ class GeneratedSource(ExampleSource):
     @override
     def check_labels(self, request: ExampleRequest) -> LabelCheck:
         return self.surrogate.check_labels(request.sample, request.class_count, self.runner.chunk_size)
+
+    @override
+    def get_class_count(self, request: ExampleRequest) -> int:
+        return self.surrogate.get_class_count(request.images.x)
 
     @override
     def get_key(self, request: ExampleRequest) -> str | None:

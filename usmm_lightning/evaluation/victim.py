@@ -1,5 +1,6 @@
 """A model that is scored: pixels to predicted classes."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -8,10 +9,9 @@ import torch
 from torch import Tensor
 
 from usmm_lightning.models import Classifier
-from usmm_lightning.models.chunks import compute_logits, retry_on_oom
-from usmm_lightning.models.properties import ModelProperties, probe_model
+from usmm_lightning.models.chunks import predict_classes, retry_on_oom
+from usmm_lightning.models.properties import ModelProperties, is_differentiable, probe_model
 from usmm_lightning.models.state import eval_mode
-from usmm_lightning.utils.labels import predict_from_logits
 
 
 def describe_model(model: Classifier, fingerprints: list[str]) -> dict[str, Any]:
@@ -55,9 +55,16 @@ class Victim:
         properties = self.get_properties(batch)
         with self._enter_mode():
             if properties.depends_on_batch or properties.is_randomized:
-                logits = compute_logits(self.model, batch, len(batch))[: len(x)]
-            elif chunk_size is None and x.is_cuda:
-                logits = retry_on_oom(partial(compute_logits, self.model, x), len(x))[0]
-            else:
-                logits = compute_logits(self.model, x, chunk_size)
-        return predict_from_logits(logits)
+                return predict_classes(self.model, batch, len(batch))[: len(x)]
+            if chunk_size is None and x.is_cuda:
+                return retry_on_oom(partial(predict_classes, self.model, x), len(x))[0]
+            return predict_classes(self.model, x, chunk_size)
+
+    def has_gradient(self, x: Tensor) -> bool:
+        with self._enter_mode():
+            return is_differentiable(self.model, x)
+
+
+def get_class_count(properties: Iterable[ModelProperties]) -> int | None:
+    """That of the first victim that returns scores; class indices do not reveal it."""
+    return next(filter(None, (item.class_count for item in properties)), None)

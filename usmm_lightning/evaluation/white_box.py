@@ -8,7 +8,7 @@ from torch import Tensor
 from usmm_lightning.evaluation.sources import ExampleSource, GeneratedSource
 from usmm_lightning.evaluation.victim import Victim, describe_model
 from usmm_lightning.models import Classifier
-from usmm_lightning.models.chunks import compute_logits
+from usmm_lightning.models.chunks import compute_outputs
 from usmm_lightning.models.state import eval_mode
 from usmm_lightning.utils.randomness import seed_global_generators
 
@@ -20,11 +20,11 @@ def _list_members(model: Classifier) -> list[Classifier]:
     return [model] if members is None else [leaf for member in members for leaf in _list_members(member)]
 
 
-def _compute_outputs(model: Classifier, x: Tensor) -> Tensor:
+def _compute_centered_outputs(model: Classifier, x: Tensor) -> Tensor:
     x = x.to(next(model.parameters(), x).device)
     with eval_mode(model), seed_global_generators(0, x.device):
-        logits = compute_logits(model, x, len(x)).cpu().float()
-    return logits - logits.mean(1, keepdim=True)
+        outputs = compute_outputs(model, x, len(x)).cpu().float()
+    return outputs - outputs.mean(1, keepdim=True) if outputs.ndim == 2 else outputs
 
 
 def _compute_same_function(first: Classifier, second: Classifier, x: Tensor) -> bool:
@@ -32,7 +32,7 @@ def _compute_same_function(first: Classifier, second: Classifier, x: Tensor) -> 
         return True
     if repr(first.defense) != repr(second.defense):
         return False
-    actual, expected = _compute_outputs(first, x), _compute_outputs(second, x)
+    actual, expected = _compute_centered_outputs(first, x), _compute_centered_outputs(second, x)
     return actual.shape == expected.shape and not (actual - expected).norm() > MAX_RELATIVE_DIFFERENCE * expected.norm()
 
 
