@@ -310,3 +310,13 @@ def test_a_source_file_leaves_sys_path_unchanged_and_unpickles_where_it_is_not_i
         del sys.modules[name]
     assert torch.equal(pickle.loads(pickled)(X), X.flatten(1) + 1)
     assert sys.path == expected_path
+
+
+@pytest.mark.parametrize(("side", "resized_side", "interpolation"), [(256, 260, "bicubic"), (600, 633, "bilinear")])
+def test_measured_preprocessing_is_exact(side, resized_side, interpolation):
+    transforms = torchvision.transforms
+    resize = transforms.Resize(resized_side, transforms.InterpolationMode(interpolation))
+    transform = transforms.Compose([resize, transforms.CenterCrop(side), to_tensor])
+    options, recipe = measure_preprocessing(lambda image: 255 * (transform(image) - 0.4), "model")
+    assert options == {"mean": [0.4] * 3, "std": pytest.approx([1 / 255] * 3), "size": (side, side)}
+    assert torch.equal(apply_resize(PHOTO, recipe), transform(PHOTO))

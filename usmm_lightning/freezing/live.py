@@ -3,7 +3,6 @@
 import copy
 from collections import Counter
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, override
 
 import torch
@@ -11,15 +10,13 @@ from torch import Tensor, nn
 
 from usmm_lightning.freezing.folding import Pairs, Trace, compute_folding, trace_network
 from usmm_lightning.freezing.network import OptimizedNetwork, Variant, check_scores, log_failure
-from usmm_lightning.utils.modules import LIGHTNING_INTERNALS, MODULE_INTERNALS, ModuleCall
+from usmm_lightning.freezing.snapshot import Snapshot, get_tensors
+from usmm_lightning.utils.modules import MODULE_INTERNALS, ModuleCall
 from usmm_lightning.utils.scores import extract_scores
 from usmm_lightning.utils.tensors import copy_tensors
 
 # Attributes in which the copy deliberately differs.
 _OWN_ATTRIBUTES = MODULE_INTERNALS | {"fused_attn", "_flat_weights", "_flat_weight_refs", "_dtype"}
-_UNREAD_ATTRIBUTES = MODULE_INTERNALS | LIGHTNING_INTERNALS
-_SCALARS = (int, float, str, type(None))
-MAX_ITEMS = 256
 
 # A verification costs about three forward passes of two images. This many refreshes make that negligible.
 VERIFICATION_INTERVAL = 50
@@ -47,31 +44,6 @@ def _clone_module(module: nn.Module, clones: dict[nn.Module, nn.Module]) -> nn.M
     return clones[module]
 
 
-def _get_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {name: value for name, value in (module._parameters | module._buffers).items() if value is not None}
-
-
-def _describe_structure(module: nn.Module) -> tuple[Any, ...]:
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    tensors = ((name, value.shape, value.dtype) for name, value in _get_tensors(module).items())
-    return module, type(module), *module._modules.items(), *map(tuple, hooks), *tensors, *vars(module)
-
-
-def _read_settings(settings: dict[Any, Any], path: Any, values: dict[Any, Any], depth: int) -> None:
-    """Add ``values``, and those of the dicts and objects among them, in a form that later changes do not affect."""
-    for name in values.keys() - _UNREAD_ATTRIBUTES:
-        value = values[name]
-        if isinstance(value, _SCALARS):
-            settings[path, name] = value
-        elif isinstance(value, list | tuple | set):
-            settings[path, name] = tuple(v if isinstance(v, _SCALARS) else id(v) for v in islice(value, MAX_ITEMS))
-        else:
-            settings[path, name] = id(value)
-            items = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-            if depth and isinstance(items, dict) and len(items) <= MAX_ITEMS:
-                _read_settings(settings, (path, name), items, depth - 1)
-
-
 @dataclass
 class _Link:
     """How to update one variant from the source."""
@@ -90,7 +62,7 @@ class _Link:
             targets.append(self.clones[conv].bias)
         for module, clone in self.clones.items():
             vars(clone).update({name: vars(module)[name] for name in vars(module).keys() - _OWN_ATTRIBUTES})
-            for name, value in ({} if module in folded else _get_tensors(module)).items():
+            for name, value in ({} if module in folded else get_tensors(module)).items():
                 sources.append(value)
                 targets.append(clone._parameters[name] if name in clone._parameters else clone._buffers[name])
         copy_tensors(targets, sources)
@@ -110,8 +82,7 @@ class LiveNetwork(OptimizedNetwork):
     def __init__(self, source: ModuleCall) -> None:
         super().__init__(None)
         self.source = source
-        self._structure: list[tuple[Any, ...]] = []
-        self._settings: dict[Any, Any] = {}
+        self._snapshots: list[Snapshot] = []
         self._change_counts: Counter[Any] = Counter()
         self._refresh_count = 0
 
@@ -160,24 +131,34 @@ class LiveNetwork(OptimizedNetwork):
             return True
         return False
 
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_snapshots": [], "_links": {}}
+
+    def _update_snapshots(self) -> set[Any] | None:
+        """Return the settings that have changed, or None if the structure has."""
+        changed_settings: set[Any] = set()
+        for index, old in enumerate(self._snapshots):
+            if not old.is_current():
+                self._snapshots[index] = new = Snapshot(old.module)
+                if new.structure != old.structure:
+                    return None
+                changed_settings |= {key for key, _ in new.settings.items() ^ old.settings.items()}
+        return changed_settings if self._snapshots else None
+
     @torch.no_grad()
     def refresh(self, verify: bool = False) -> None:
         """Read the source's current weights and settings.
 
         With ``verify``, or after a change of structure, the copy is built and checked anew on its next use.
         """
-        modules = [module for module in self.source.modules() if not _is_metric(module)]
-        structure, settings = [_describe_structure(module) for module in modules], dict[Any, Any]()
-        for index, module in enumerate(modules):
-            _read_settings(settings, index, vars(module), depth=2)
-        self._refresh_count += 1
-        if verify or structure != self._structure:
+        if verify or (changed_settings := self._update_snapshots()) is None:
+            self._snapshots = [Snapshot(module) for module in self.source.modules() if not _is_metric(module)]
             self.clear_variants()
-        elif settings != self._settings:
-            changed = {key for key, _ in settings.items() ^ self._settings.items()}
-            self._change_counts.update(changed)
-            self._needs_verification |= any(self._change_counts[key] <= MAX_HARMLESS_CHANGES for key in changed)
-        self._needs_verification |= self._refresh_count % VERIFICATION_INTERVAL == 0
-        self._structure, self._settings = structure, settings
+            return
+        self._refresh_count += 1
+        self._change_counts.update(changed_settings)
+        is_suspect = any(self._change_counts[key] <= MAX_HARMLESS_CHANGES for key in changed_settings)
+        self._needs_verification |= is_suspect or self._refresh_count % VERIFICATION_INTERVAL == 0
         for link in self._links.values():
             link.refresh()

@@ -22,8 +22,10 @@ def _measure_resized_size(to_pixels: ToPixels, size: Size) -> Size:
     """The size of the probe before it is cropped, from the slope that a ramp has afterwards."""
     sides = []
     for axis, side in enumerate(size):
-        ramp = (np.indices(_PROBE_SIZE)[axis] + 0.5) / _PROBE_SIZE[axis]
-        profile = to_pixels(Image.fromarray((255 * ramp).round().astype(np.uint8))).mean((1 - axis, 2))
+        positions = np.indices(_PROBE_SIZE)
+        # Dithered along the other axis, over which it is averaged, because 8-bit steps would bias the slope.
+        ramp = 255 * positions[axis] / _PROBE_SIZE[axis] + positions[1 - axis] / 37 % 1
+        profile = to_pixels(Image.fromarray(ramp.astype(np.uint8))).mean((1 - axis, 2))
         inner = np.arange(side // 8, side - side // 8)
         sides.append(round(1 / max(np.polyfit(inner, profile[inner], 1)[0], 0.1 / side)))
     return sides[0], sides[1]
@@ -68,7 +70,7 @@ def measure_preprocessing(
     size = black.shape[:2]
     black, white = (pixels[size[0] // 2, size[1] // 2] for pixels in (black, white))
     if (white > black).all():
-        mean, std = np.stack([-black / (white - black), 1 / (white - black)]).round(6).tolist()
+        mean, std = (-black / (white - black)).round(6).tolist(), [float(f"{1 / v:.6g}") for v in white - black]
         if size == _PROBE_SIZE and run(Image.new("L", (40, 24))).shape[:2] == (24, 40):  # It does not resize.
             return {"mean": mean, "std": std}, None
         if recipe := _find_recipe(lambda image: run(image) * std + mean, size, channel_count):
