@@ -2,7 +2,7 @@ import runpy
 import shutil
 import zlib
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, create_autospec
 
 import pandas as pd
 import pytest
@@ -12,8 +12,9 @@ from timm.data import ImageNetInfo
 from torch import nn
 
 from usmm_lightning import PGD, Classifier, TransferReport
+from usmm_lightning.attacks.runner import AttackRunner
 from usmm_lightning.cli import main
-from usmm_lightning.training import mixer, timm_module
+from usmm_lightning.training import timm_module
 
 pytestmark = pytest.mark.slow
 
@@ -54,14 +55,15 @@ def test_surrogates_are_trained_and_then_mixed_with_the_live_model():
 @pytest.mark.usefixtures("data")
 @pytest.mark.parametrize(("loss", "attack_loss"), [("trades", "kl"), ("mart", None)])
 def test_one_flag_selects_the_loss_and_its_attack(loss, attack_loss, monkeypatch):
-    compute_loss, generate_examples = Mock(wraps=timm_module.PAIRED_LOSSES[loss]), Mock(wraps=mixer.generate_examples)
+    compute_loss = Mock(wraps=timm_module.PAIRED_LOSSES[loss])
+    generate = create_autospec(AttackRunner.generate, side_effect=AttackRunner.generate)
     monkeypatch.setitem(timm_module.PAIRED_LOSSES, loss, compute_loss)
-    monkeypatch.setattr(mixer, "generate_examples", generate_examples)
+    monkeypatch.setattr(AttackRunner, "generate", generate)
     run_fit(options=f"--model.loss {loss} --usmm.eps 4/255 --trainer.max_epochs 1 --trainer.limit_val_batches 0")
-    attack, surrogate, x, *_ = generate_examples.call_args.args
+    runner, surrogate, x, *_ = generate.call_args.args
     clean_logits, adversarial_logits, labels, _ = compute_loss.call_args.args
-    assert attack.settings() == PGD(eps=4 / 255, loss=attack_loss).settings()
-    assert surrogate.live
+    assert runner.settings == PGD(eps=4 / 255, loss=attack_loss).settings()
+    assert surrogate.name == "live"
     assert len(x) == len(labels)
     assert not torch.equal(clean_logits, adversarial_logits)
 
