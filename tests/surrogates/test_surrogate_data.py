@@ -1,7 +1,7 @@
 """What surrogates are fitted on: equal for equal data, bounded, and validated."""
 
 import random
-from itertools import cycle
+from itertools import count, cycle
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.data.batch_fields import BatchReader
 from usmm_lightning.data.loaders import TransformedLoader
 from usmm_lightning.surrogates import collection
+from usmm_lightning.surrogates.fitting_data import from_levels
 from usmm_lightning.utils.pixels import parse_channel_statistics
 
 X = torch.randint(256, (60, 3, 8, 8), generator=torch.Generator().manual_seed(0)) / 255
@@ -120,7 +121,7 @@ def test_long_sorted_stream_gives_a_balanced_sample_in_any_order():
 
 @pytest.mark.usefixtures("limit_to_36_images")
 def test_infinite_stream_and_long_sorted_data_set_are_read_in_part():
-    assert len(collect(cycle([(X, Y)])).labels) == 36
+    assert len(collect((torch.rand(60, 3, 8, 8), Y) for _ in count()).labels) == 36
     indices = []
 
     class LongDataset(Dataset):
@@ -129,7 +130,7 @@ def test_infinite_stream_and_long_sorted_data_set_are_read_in_part():
 
         def __getitem__(self, index):
             indices.append(index)
-            return X[index % 60], index // 10_000
+            return torch.rand(3, 8, 8), index // 10_000
 
     assert collect(DataLoader(LongDataset(), 4)).labels.unique().tolist() == [0, 1, 2]
     assert len(indices) <= 40
@@ -140,6 +141,7 @@ def test_infinite_stream_and_long_sorted_data_set_are_read_in_part():
     [
         ([], None, "Too few images.* has 0 labelled"),
         ([(X[::6], Y[::6])], None, "Too few images.* has 10 labelled"),
+        (cycle([(X[::6], Y[::6])]), None, "Too few images.* has 10 labelled"),
         ([(X, Y * 0)], 3, "only one class"),
         ([X], None, "no labels.*label_key"),
         ([(X, Y)], 2, "Label 2 is out of range"),
@@ -151,3 +153,30 @@ def test_infinite_stream_and_long_sorted_data_set_are_read_in_part():
 def test_unusable_data_is_rejected(batches, class_count, message):
     with pytest.raises(ValueError, match=message):
         collect(batches, class_count)
+
+
+def test_a_repeating_loader_gives_each_image_once_and_is_soon_left():
+    expected, batch_indices = collect([(X, Y)]).content_hash, count()
+    assert collect((X, Y) for _ in batch_indices).content_hash == expected
+    assert next(batch_indices) < 30
+    dataset = TensorDataset(X, Y)
+    sampler = RandomSampler(dataset, replacement=True, num_samples=10**12)
+    assert collect(DataLoader(dataset, 8, sampler=sampler)).content_hash == expected
+
+
+@pytest.mark.usefixtures("limit_to_36_images")
+def test_duplicates_do_not_fill_the_sample():
+    assert len(collect([(X, Y)] * 5).images.unique(dim=0)) == 36
+
+
+def test_a_finite_loader_is_read_beyond_a_long_run_of_duplicates():
+    blank = torch.zeros(500, 3, 8, 8), torch.zeros(500, dtype=torch.long)
+    assert len(collect([blank] * 4 + [(X, Y)]).labels) == 61
+
+
+def test_deep_images_keep_their_precision_in_any_batches():
+    x = torch.cat([X[:30], torch.randint(4096, (30, 3, 8, 8)) / 65535])
+    data = collect([(x, Y)])
+    assert torch.equal(from_levels(data.images).unique(dim=0), x.unique(dim=0))
+    assert data.content_hash == collect(zip(x.split(7), Y.split(7), strict=True)).content_hash
+    assert collect([(X, Y)]).images.dtype == torch.uint8

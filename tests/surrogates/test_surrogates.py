@@ -11,11 +11,12 @@ import torch
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
-from usmm_lightning import MIFGSM, Classifier, Ensemble, transfer_report
+from tests.support import have_equal_weights
+from usmm_lightning import MIFGSM, BitDepth, Classifier, Ensemble, transfer_report
 from usmm_lightning.surrogates import adaptation, fit_pretrained_surrogate, fit_surrogates, members, pool
 from usmm_lightning.surrogates.architectures import create_strided_network
-from usmm_lightning.surrogates.collection import FittingData
 from usmm_lightning.surrogates.fitting import Schedule, fit_model
+from usmm_lightning.surrogates.fitting_data import FittingData
 
 
 def create_cnn(*head):
@@ -216,3 +217,71 @@ def test_one_channel_is_treated_as_grey_rgb():
 
 def test_scratch_network_accepts_a_single_pixel():
     assert create_strided_network(2, 3)(torch.rand(4, 2, 1, 1)).shape == (4, 3)
+
+
+def test_the_cache_directory_overrides_the_environment_variable(tmp_path):
+    fit_pretrained_surrogate(create_cnn(), [create_batch()], cache_directory=tmp_path / "other")
+    assert [path.parent for path in tmp_path.rglob("*.result")] == [tmp_path / "other" / "surrogates"]
+
+
+def test_networks_that_differ_only_in_a_setting_have_separate_cache_entries(tmp_path):
+    def fit_with_stride(stride, directory):
+        torch.manual_seed(0)
+        (network := create_cnn())[0].stride = stride
+        return fit_pretrained_surrogate(network, [create_batch()], cache_directory=tmp_path / directory)
+
+    fit_with_stride(1, "shared")
+    assert have_equal_weights(fit_with_stride(2, "shared"), fit_with_stride(2, "empty"))
+
+
+def test_a_model_without_an_identity_is_not_cached(tmp_path, monkeypatch):
+    monkeypatch.setattr(Classifier, "compute_identity", lambda self: None)
+    fit_pretrained_surrogate(create_cnn(), [create_batch()])
+    assert not list(tmp_path.rglob("*.result"))
+
+
+def test_a_defense_is_kept_and_the_network_is_fitted_to_its_outputs():
+    inversion = nn.Conv2d(3, 3, 1, groups=3)
+    inversion.weight.data.fill_(-1), inversion.bias.data.fill_(1)
+    fitted = fit_pretrained_surrogate(Classifier(create_cnn(), defense=inversion), [create_batch(96)])
+    assert fitted.defense is not inversion
+    assert have_equal_weights(fitted.defense, inversion)
+    assert compute_accuracy(fitted, *create_batch(seed=1)) > 0.9
+
+
+def test_nested_ensembles_keep_their_settings():
+    inner = Ensemble(create_cnn(), Classifier(create_cnn(), defense=BitDepth(1)), weights=(1, 4))
+    outer = Ensemble(inner, create_cnn(), weights=(3, 1), reduction="gradients")
+    fitted = fit_pretrained_surrogate(outer, [create_batch()])
+    assert (fitted.weights, fitted.reduction, fitted.members[0].weights) == ((0.75, 0.25), "gradients", (0.2, 0.8))
+    assert isinstance(fitted.members[0].members[1].defense, BitDepth)
+    assert fitted(create_batch()[0]).shape == (32, 2)
+
+
+def test_an_auxiliary_head_does_not_run():
+    class AuxiliaryHeadNetwork(nn.Sequential):
+        """As in Inception-v3, the auxiliary head needs larger images than the main one."""
+
+        def forward(self, x):
+            logits = super().forward(x)
+            return (logits, nn.functional.avg_pool2d(x, 100)) if self.training else logits
+
+    fitted = fit_pretrained_surrogate(AuxiliaryHeadNetwork(*create_cnn()), [create_batch(96)])
+    assert compute_accuracy(fitted, *create_batch(seed=1)) > 0.9
+    assert fitted.network[1].num_batches_tracked > 0
+
+
+def test_classes_within_one_8_bit_level_are_learned(monkeypatch):
+    def create_scans(count, seed):
+        x, y = create_batch(count, seed=seed)
+        return (1980 + 150 * x).round() / 65535, y
+
+    monkeypatch.setitem(
+        members.POOLS, "training", [members.ScratchMember("cnn", create_strided_network, Schedule(512, 8, 5e-3))]
+    )
+    published = load_tiny_model("cnn")
+    published.fit_to_classes = True
+    assert len((create_scans(64, 0)[0] * 255).round().unique()) == 1
+    scratch = fit_surrogates([create_scans(64, 0)], role="training")["cnn"]
+    for model in (scratch, fit_pretrained_surrogate(published, [create_scans(64, 0)])):
+        assert compute_accuracy(model.frozen(torch.bfloat16), *create_scans(32, 1)) > 0.9

@@ -16,6 +16,8 @@ from usmm_lightning.utils.randomness import seed_global_generators
 
 # Up to this length a data set is read in index order, which keeps neighbouring images of one size in one batch.
 MAX_ORDERED_LENGTH = 2048
+# A sampler may be infinite and draw with replacement, which misses an index with probability exp(-DRAWS_PER_INDEX).
+DRAWS_PER_INDEX, MAX_DRAW_COUNT = 16, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ def _create_generator() -> torch.Generator:
 
 def _list_indices(sampler: Any, dataset: Any) -> list[Any]:
     """Return the distinct indices of ``sampler``, in an order that does not depend on its own."""
-    max_length = len(dataset) if hasattr(dataset, "__len__") else None  # A sampler may be infinite.
+    length = len(dataset) if hasattr(dataset, "__len__") else 0
+    max_length = max(length, min(DRAWS_PER_INDEX * length or MAX_DRAW_COUNT, MAX_DRAW_COUNT))
     with seed_global_generators(0, torch.device("cpu")):  # Shuffling must not change the augmentation's draws.
         indices = sorted({i.item() if isinstance(i, torch.Tensor) else i for i in islice(sampler, max_length)})
     if len(indices) <= MAX_ORDERED_LENGTH:

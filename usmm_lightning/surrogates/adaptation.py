@@ -78,10 +78,13 @@ def _resize_input(network: Any, native_size: tuple[int, int] | None, side: float
 
 def _adapt_input(pretrained: Classifier, x: Tensor, side: float) -> Classifier:
     network = copy.deepcopy(pretrained.network).float().cpu().eval()
-    mean, std, size = pretrained.mean, pretrained.std, _resize_input(network, pretrained.size, side)
+    model = pretrained.replace_module(network)
+    model.size, model.defense = _resize_input(network, model.size, side), copy.deepcopy(model.defense)
+    model.classes, model.fit_to_classes = None, False
     if x.shape[1] != 3 and _get_input_channel_count(network, x.shape[1]) == 3:
-        network, mean, std = nn.Sequential(ChannelAdapter(x.shape[1], mean, std), network), None, None
-    return Classifier(network, mean, std, size).eval()
+        model.module = nn.Sequential(ChannelAdapter(x.shape[1], model.mean, model.std), network)
+        model.mean, model.std, model.channel_count = None, None, x.shape[1]
+    return model.cpu().eval()
 
 
 def _replace_head(model: Classifier, head: nn.Linear, x: Tensor, class_count: int) -> bool:
@@ -107,4 +110,4 @@ def adapt_classifier(pretrained: Classifier, x: Tensor, class_count: int) -> Cla
         head, output_count = find_head(model, x)
     if head is None or not _replace_head(model, head, x, class_count):
         model.module = AppendedHead(model.module, nn.Linear(output_count, class_count))
-    return Classifier(model.module.requires_grad_(), model.mean, model.std, model.size).eval()
+    return model.replace_module(model.module.requires_grad_()).eval()

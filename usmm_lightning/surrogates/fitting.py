@@ -13,8 +13,10 @@ from tqdm.auto import tqdm
 
 from usmm_lightning.freezing.network import get_native_dtype
 from usmm_lightning.models import Classifier
+from usmm_lightning.models.defenses import apply_defense
 from usmm_lightning.surrogates.adaptation import find_head
-from usmm_lightning.surrogates.collection import FittingData, resize_images
+from usmm_lightning.surrogates.collection import MIN_IMAGES, resize_images
+from usmm_lightning.surrogates.fitting_data import DEEP_DTYPE, FittingData, from_levels, to_levels
 
 WARMUP_FRACTION = 0.15
 MAX_SHIFT_FRACTION = 1 / 16
@@ -75,13 +77,13 @@ def _to_model_input(x: Tensor, model: Classifier) -> Tensor:
 @torch.no_grad()
 def _fit_linear_probe(model: Classifier, data: FittingData, batch_size: int, device: torch.device) -> None:
     """Set the head by linear discriminant analysis, so that fine-tuning does not start from random gradients."""
-    head, _ = find_head(model, data.images[:2].to(device) / 255)
+    head, _ = find_head(model, from_levels(data.images[:2].to(device)))
     image_count = max(MAX_PROBE_IMAGES, 4 * data.class_count)  # The images alternate between classes.
     batches: list[Tensor] = []
     assert head is not None
     with head.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0].flatten(1))), _autocast(device):
         for images in data.images[:image_count].split(batch_size):
-            model(_to_model_input(images.to(device) / 255, model))
+            model(_to_model_input(from_levels(images.to(device)), model))
     features, labels = torch.cat(batches).cpu().double(), data.labels[:image_count]
     center = features.mean(0)
     features -= center
@@ -108,22 +110,41 @@ def _perturb_with_fgsm(model: Classifier, x: Tensor, labels: Tensor, eps: float)
     return (x + (noise.detach() + 1.25 * eps * gradient.sign()).clamp_(-eps, eps)).clamp_(0, 1)
 
 
-def fit_model(model: Classifier, data: FittingData, schedule: Schedule, device: torch.device, progress: bool) -> None:
-    """Train ``model`` in place, drawing from the global generators, and leave it on the CPU in eval mode."""
+@torch.no_grad()
+def _move_defense_to_data(model: Classifier, data: FittingData, device: torch.device) -> tuple[Classifier, FittingData]:
+    """Return ``model`` without its defense, and the defended images. The defense runs once and is not trained."""
+    if model.defense is None:
+        return model, data
+    batches = (from_levels(images.to(device)) for images in data.images.split(MIN_BATCH_SIZE))
+    images = torch.cat([to_levels(apply_defense(model.defense, x), DEEP_DTYPE).cpu() for x in batches])
+    model = model.replace_module(model.module)
+    model.defense = None
+    return model, replace(data, images=images)
+
+
+def _train_layers(model: Classifier) -> None:
+    """Set training mode on layers alone. Blocks stay in eval mode, in which they skip any auxiliary head."""
+    for module in model.modules():
+        module.training = isinstance(module, nn.BatchNorm2d) or next(module.children(), None) is None
+
+
+def _optimize_weights(
+    model: Classifier, data: FittingData, schedule: Schedule, device: torch.device, progress: bool
+) -> None:
     image_count = len(data.labels)
-    batch_size = min(schedule.batch_size, max(MIN_BATCH_SIZE, image_count // MIN_EPOCH_STEPS))
-    step_count = math.ceil(min(schedule.sample_count, schedule.max_epochs * image_count) / batch_size)
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    batch_size = min(schedule.batch_size, image_count, max(MIN_BATCH_SIZE, image_count // MIN_EPOCH_STEPS))
+    step_count = math.ceil(min(schedule.sample_count, schedule.max_epochs * max(image_count, MIN_IMAGES)) / batch_size)
     if schedule.linear_probe:
-        _fit_linear_probe(model.eval(), data, batch_size, device)
-    optimizer = torch.optim.AdamW(model.train().parameters(), weight_decay=0.05, fused=True)
+        _fit_linear_probe(model, data, batch_size, device)
+    _train_layers(model)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
     batches = islice(_iterate_batches(image_count, batch_size), step_count)
     disable = None if progress else True
     for step, rows in enumerate(tqdm(batches, f"Fitting {model.name}", step_count, leave=False, disable=disable)):
         fraction = (step + 0.5) / step_count
         factor = min(fraction / WARMUP_FRACTION, (1 - fraction) / (1 - WARMUP_FRACTION))
         optimizer.param_groups[0]["lr"] = schedule.learning_rate * factor
-        x = _to_model_input(_shift_randomly(data.images[rows].to(device) / 255), model)
+        x = _to_model_input(_shift_randomly(from_levels(data.images[rows].to(device))), model)
         labels = data.labels[rows].to(device)
         if schedule.eps:
             x = _perturb_with_fgsm(model, x, labels, schedule.eps)
@@ -131,4 +152,10 @@ def fit_model(model: Classifier, data: FittingData, schedule: Schedule, device: 
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+
+
+def fit_model(model: Classifier, data: FittingData, schedule: Schedule, device: torch.device, progress: bool) -> None:
+    """Train ``model`` in place, drawing from the global generators, and leave it on the CPU in eval mode."""
+    model.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    _optimize_weights(*_move_defense_to_data(model, data, device), schedule, device, progress)
     model.eval().to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]

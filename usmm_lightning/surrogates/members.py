@@ -15,8 +15,9 @@ from usmm_lightning.surrogates.architectures import (
     create_shallow_network,
     create_strided_network,
 )
-from usmm_lightning.surrogates.collection import FittingData, scale_size
+from usmm_lightning.surrogates.collection import scale_size
 from usmm_lightning.surrogates.fitting import Schedule
+from usmm_lightning.surrogates.fitting_data import FittingData, from_levels
 
 SCRATCH_MAX_SIDE = 64
 SCRATCH_MEAN, SCRATCH_STD = 0.5, 0.25
@@ -55,7 +56,12 @@ class PretrainedMember:
 
     def build(self, data: FittingData) -> tuple[Classifier, Schedule]:
         pretrained = load_pretrained_weights(self.weights) if isinstance(self.weights, str) else self.weights
-        model = adapt_classifier(pretrained, data.images[:2] / 255, data.class_count)
+        # Published weights expect photographs. The user's own already come with the normalisation of their data.
+        if pretrained.fit_to_classes and pretrained.mean is not None and pretrained.std is not None:
+            statistics = data.scale_statistics(pretrained.mean, pretrained.std)
+            pretrained = pretrained.replace_module(pretrained.module)
+            pretrained.mean, pretrained.std = statistics
+        model = adapt_classifier(pretrained, from_levels(data.images[:2]), data.class_count)
         model.name, model.source = self.name, f"{pretrained.source or pretrained.name}, fine-tuned"
         return model, scale_schedule(self.schedule, model.size or data.images.shape[2:], 64)
 
@@ -72,7 +78,8 @@ class ScratchMember:
         network = self.create_network(data.images.shape[1], data.class_count)
         size = scale_size(data.images.shape[2:], SCRATCH_MAX_SIDE)
         source = f"CNN, {'adversarially trained' if self.schedule.eps else 'trained from scratch'}"
-        model = Classifier(network, SCRATCH_MEAN, SCRATCH_STD, size, name=self.name, source=source)
+        mean, std = data.scale_statistics(SCRATCH_MEAN, SCRATCH_STD)
+        model = Classifier(network, mean, std, size, name=self.name, source=source)
         return model, scale_schedule(self.schedule, size, 32)
 
 

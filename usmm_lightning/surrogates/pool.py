@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.data.batch_fields import BatchReader, Key
 from usmm_lightning.models import Classifier, Ensemble
-from usmm_lightning.surrogates.collection import FittingData, collect_data
+from usmm_lightning.surrogates.collection import collect_data
 from usmm_lightning.surrogates.fitting import Schedule, fit_model
+from usmm_lightning.surrogates.fitting_data import FittingData
 from usmm_lightning.surrogates.members import (
     CNN_SCHEDULE,
     POOLS,
@@ -27,13 +28,15 @@ from usmm_lightning.surrogates.members import (
     combine_evaluation_members,
     load_pretrained_weights,
 )
-from usmm_lightning.utils.hashing import compute_hash
+from usmm_lightning.surrogates.ranks import wait_for_ranks
 from usmm_lightning.utils.pixels import Statistic, parse_channel_statistics
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators
 from usmm_lightning.utils.store import ResultStore
 
 # Part of every cache key. Increment it when a change to the fitting loop changes the fitted weights.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
+# Short, because a user may well fit on one rank alone.
+RANK_START_TIMEOUT = 10.0
 
 
 @contextmanager
@@ -49,11 +52,10 @@ def _create_store(cache_directory: str | os.PathLike[str] | None) -> ResultStore
     return ResultStore(Path(root).expanduser() / "surrogates", warning)
 
 
-def _compute_cache_key(model: Classifier, data: FittingData, schedule: Schedule, seed: int) -> str:
-    """Hash the untrained ``model`` with the data and settings. The device is excluded, so that ranks share a key."""
-    tensors = [*model.state_dict().values(), *(value for value in (model.mean, model.std) if value is not None)]
-    layer_types = [type(layer).__name__ for layer in model.modules()]
-    return compute_hash(tensors, CACHE_VERSION, layer_types, model.size, data.content_hash, schedule, seed)
+def _get_cache_key(model: Classifier, data: FittingData, schedule: Schedule, seed: int) -> object:
+    """Return None if the untrained ``model`` has no identity. The device is excluded, so that ranks share a key."""
+    identity = model.compute_identity()
+    return identity and (CACHE_VERSION, identity, data.content_hash, schedule, seed)
 
 
 def _fit_weights(
@@ -80,14 +82,32 @@ def _fit_members(
         with seed_global_generators(derive_seed(seed, member.name, "initialization"), torch.device("cpu")):
             built.append(member.build(data))
     for model, schedule in built:
-        get_key = partial(_compute_cache_key, model, data, schedule, seed)
+        model_seed = derive_seed(seed, model.name)
+        get_key = partial(_get_cache_key, model, data, schedule, model_seed)
         current_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-        with current_device, seed_global_generators(derive_seed(seed, model.name), device):
+        with current_device, seed_global_generators(model_seed, device):
             fit = partial(_fit_weights, model, data, schedule, device, progress)
             model.load_state_dict(_create_store(cache_directory).get_or_compute(get_key, fit))
         model.source = f"{model.source} on {len(data.labels)} images"
     # New wrappers hold no state from fitting, so a first run and a cached run return equal objects.
-    return [Classifier(m.network, m.mean, m.std, m.size, name=m.name, source=m.source).eval() for m, _ in built]
+    return [model.replace_module(model.module).eval() for model, _ in built]
+
+
+def _list_networks(model: Classifier) -> list[Classifier]:
+    """Return the members of ``model`` at any depth, or else ``model`` itself."""
+    if not isinstance(model, Ensemble):
+        return [model]
+    return [network for member in model.members for network in _list_networks(member)]
+
+
+def _replace_networks(model: Classifier, replacements: Iterator[Classifier]) -> Classifier:
+    """Return ``model`` with the next of ``replacements`` for each result of ``_list_networks``."""
+    if not isinstance(model, Ensemble):
+        return next(replacements)
+    members = [_replace_networks(member, replacements) for member in model.members]
+    ensemble = Ensemble(members, reduction=model.reduction, name=model.name)
+    ensemble.weights = model.weights
+    return ensemble.eval()
 
 
 def fit_surrogates(
@@ -143,7 +163,7 @@ def fit_surrogates(
     if not 0 < effort < math.inf:
         raise ValueError(f"effort must be positive and finite, got {effort}.")
     members = [replace(member, schedule=member.schedule.scale_length(effort, effort)) for member in POOLS[role]]
-    with _isolate_from_caller():
+    with wait_for_ranks(RANK_START_TIMEOUT), _isolate_from_caller():
         adapter = BatchAdapter(BatchReader(image_key, label_key), *parse_channel_statistics(mean, std))
         data = collect_data(loader, adapter, class_count, progress)
         models = _fit_members(members, data, seed, device, progress, cache_directory)
@@ -170,7 +190,8 @@ def fit_pretrained_surrogate(
 
     Args:
         classifier_or_name: A name for ``Classifier.pretrained``, a module or a ``Classifier``. It is not modified.
-            The members of an ``Ensemble`` are fitted separately.
+            A defense is kept, and the network is fitted to its outputs. The members of an ``Ensemble`` are fitted
+            separately, and it keeps its weights and reduction.
         loader: Any iterable of labelled batches. Images with a negative label are skipped.
         mean: The mean that the batches are normalised with, and that a bare module expects.
         std: Their standard deviation.
@@ -199,13 +220,15 @@ def fit_pretrained_surrogate(
         >>> surrogate(torch.rand(5, 3, 4, 4)).shape
         torch.Size([5, 2])
     """
-    with _isolate_from_caller():
+    with wait_for_ranks(RANK_START_TIMEOUT), _isolate_from_caller():
         if isinstance(classifier_or_name, str):
             pretrained = load_pretrained_weights(classifier_or_name)
+        elif isinstance(classifier_or_name, Ensemble):
+            pretrained = classifier_or_name.with_default_preprocessing(mean, std)
         else:
             pretrained = Classifier.wrap(classifier_or_name, mean, std)
         members = []
-        for model in pretrained.members if isinstance(pretrained, Ensemble) else [pretrained]:
+        for model in _list_networks(pretrained):
             has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in model.network.modules())
             members.append(
                 PretrainedMember(model.name, model, CNN_SCHEDULE if has_batch_norm else TRANSFORMER_SCHEDULE)
@@ -213,4 +236,4 @@ def fit_pretrained_surrogate(
         adapter = BatchAdapter(BatchReader(image_key, label_key), *parse_channel_statistics(mean, std))
         data = collect_data(loader, adapter, class_count, progress)
         models = _fit_members(members, data, seed, device, progress, cache_directory)
-    return Ensemble(models, name=pretrained.name).eval() if isinstance(pretrained, Ensemble) else models[0]
+    return _replace_networks(pretrained, iter(models))

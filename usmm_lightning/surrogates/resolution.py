@@ -1,6 +1,7 @@
 """The one rule that selects surrogates: which are used as given, and which are fitted."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from usmm_lightning.data.batch_fields import iterate_tensors
 from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.data.loaders import TransformedLoader, create_repeatable_loader
 from usmm_lightning.surrogates.pool import fit_pretrained_surrogate, fit_surrogates
+from usmm_lightning.surrogates.ranks import wait_for_ranks
 from usmm_lightning.surrogates.registry import AUTO
 from usmm_lightning.surrogates.surrogate import Surrogate
 from usmm_lightning.utils.hashing import compute_hash
@@ -21,6 +23,8 @@ from usmm_lightning.utils.names import deduplicate_names
 from usmm_lightning.utils.randomness import seed_global_generators
 
 Role = Literal["evaluation", "training"]
+# Every rank resolves its surrogates, but its first batch may be slow to arrive.
+RANK_START_TIMEOUT = 300.0
 
 
 def _hash_first_batch(loader: Iterable[Any]) -> str | None:
@@ -100,12 +104,14 @@ def resolve_surrogates(
     models are compared with a labelled sample.
     """
     surrogates = []
-    for name, surrogate in given.items():
-        sample = get_sample() if x is not None and surrogate.model.fit_to_classes else None
-        if x is not None and sample and sample.labelled and _has_other_classes(surrogate, x, sample, class_count):
-            surrogate = _fit_published(name, surrogate, class_count, context)
-        surrogates.append((name, surrogate))
-    if pool_role:
-        pool = fit_surrogates(role=pool_role, class_count=class_count, **context.get_arguments())
-        surrogates += [(name, Surrogate(model, AUTO)) for name, model in pool.items()]
+    may_fit = pool_role or any(surrogate.model.fit_to_classes for surrogate in given.values())
+    with wait_for_ranks(RANK_START_TIMEOUT) if may_fit else nullcontext():
+        for name, surrogate in given.items():
+            sample = get_sample() if x is not None and surrogate.model.fit_to_classes else None
+            if x is not None and sample and sample.labelled and _has_other_classes(surrogate, x, sample, class_count):
+                surrogate = _fit_published(name, surrogate, class_count, context)
+            surrogates.append((name, surrogate))
+        if pool_role:
+            pool = fit_surrogates(role=pool_role, class_count=class_count, **context.get_arguments())
+            surrogates += [(name, Surrogate(model, AUTO)) for name, model in pool.items()]
     return deduplicate_names(surrogates)
