@@ -28,6 +28,7 @@ def get_labels(text, class_count=1000, encoding="utf-8", class_names=None):
         ('"FILENAME"\t"label"\n .\\A.PNG \t3.0\né b.png\t7', "utf-16"),
         (unicodedata.normalize("NFD", ",filename,label\n0,a.png,3.000000e+00\n1,é b.png,7\n"), "utf-8-sig"),
         ("ImageId,URL,TrueLabel,TargetClass\na,x,4,1\né b,y,8,1000\n", "utf-8"),
+        ("filename,label\na.png,\uff13\né b.png,7\n", "utf-8"),
         ("filename,label\na.png,n01491361\né b.png,n01514668\n", "utf-8"),
     ],
 )
@@ -86,3 +87,16 @@ def test_an_ambiguous_first_class_index_is_refused(class_count):
 def test_labels_may_be_the_models_class_names():
     save_images("a.png")
     assert get_labels("filename,label\na.png,cat", 2, class_names=["dog", "cat"]) == {"a.png": 1}
+
+
+@pytest.mark.parametrize(("class_count", "label"), [(1000, 0), (1001, 1), (11821, 216), (21843, 359)])
+def test_a_wordnet_id_follows_the_models_label_set(class_count, label):
+    save_images("a.png")
+    assert get_labels("filename,label\na.png,n01440764", class_count) == {"a.png": label}
+
+
+def test_a_wordnet_id_needs_a_known_label_set():
+    save_images("a.png")
+    with pytest.raises(ValueError, match="line 2: the WordNet id n01440764 is in no known label set of 10 classes"):
+        get_labels("filename,label\na.png,n01440764", 10)
+    assert get_labels("filename,label\na.png,n01440764", 2, class_names=["other", "n01440764"]) == {"a.png": 1}

@@ -4,14 +4,17 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from charset_normalizer import from_bytes
-from timm.data.imagenet_info import ImageNetInfo
+from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 
+IMAGENET_CLASS_COUNT = 1000
+WORDNET_ID = re.compile(r"n\d{8}", re.IGNORECASE)
 # Header names without case, spaces or punctuation, in order of preference.
 _FILE_COLUMNS = ("filename", "imageid", "file", "filepath", "path", "image", "imagename")
 _LABEL_COLUMNS = ("label", "truelabel", "class", "classid")
@@ -21,13 +24,24 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _SUMMARY_ROW = re.compile(r"((grand |sub)?totals?|sum|count|average|mean):?", re.IGNORECASE)
 
 
+def _get_imagenet_info(class_count: int) -> tuple[ImageNetInfo | None, int]:
+    """Return the ImageNet label set with ``class_count`` classes, if there is one, and the index of its first class."""
+    first_index = int(class_count == IMAGENET_CLASS_COUNT + 1)  # TensorFlow's models put a background class first.
+    subset = infer_imagenet_subset({"num_classes": class_count - first_index})
+    return ImageNetInfo(subset) if subset else None, first_index
+
+
 @cache
-def get_wordnet_indices() -> dict[str, int]:
-    return {name: index for index, name in enumerate(ImageNetInfo().label_names())}
+def get_wordnet_indices(class_count: int) -> dict[str, int]:
+    """Return the output of each WordNet id. The result is empty unless ``class_count`` is that of an ImageNet set."""
+    info, first_index = _get_imagenet_info(class_count)
+    return {name: index for index, name in enumerate(info.label_names() if info else (), first_index)}
 
 
-def get_imagenet_names() -> list[str]:
-    return [description.split(",")[0] for description in ImageNetInfo().label_descriptions()]
+def get_imagenet_names(class_count: int = IMAGENET_CLASS_COUNT) -> list[str]:
+    info, first_index = _get_imagenet_info(class_count)
+    names = [description.split(",")[0] for description in info.label_descriptions()] if info else []
+    return ["background", *names] if first_index else names
 
 
 @dataclass(frozen=True)
@@ -86,6 +100,7 @@ def _select_data_cells(header: list[str], lines: list[tuple[int, list[str]]], pa
 
 
 def _parse_integer(cell: str) -> int | None:
+    cell = unicodedata.normalize("NFKC", cell)  # East Asian keyboards type full-width digits.
     has_thousands_separator = re.search(r"[.,][0-9]{3}$", cell)
     is_number = re.fullmatch(r"\+?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]{1,2})?", cell) and not has_thousands_separator
     number = float(cell.replace(",", ".")) if is_number else math.nan
@@ -96,12 +111,12 @@ def _get_first_index(header: list[str], rows: list[list[str]], class_count: int,
     """The number of the first class: 1 in NIPS 2017's format, which reserves 0 for the background."""
     numbers = {_parse_integer(cell) for row in rows for cell in row[2:]} - {None}
     has_nips_columns = {"imageid", "truelabel"} <= set(map(_normalize_column, header))
-    has_background_class = class_count == len(get_wordnet_indices()) + 1
+    has_background_class = class_count == IMAGENET_CLASS_COUNT + 1
     if not has_nips_columns or not numbers or 0 in numbers or has_background_class:
         return 0
     spellings = {"".join(cell.split()).lower() for cell in header}
     is_nips_file = {"imageid", "truelabel"} <= spellings and (
-        "targetclass" in spellings or class_count == len(get_wordnet_indices())
+        "targetclass" in spellings or class_count == IMAGENET_CLASS_COUNT
     )
     if is_nips_file or class_count in numbers:
         return 1
@@ -111,11 +126,16 @@ def _get_first_index(header: list[str], rows: list[list[str]], class_count: int,
     )
 
 
-def _parse_class(cell: str, first_index: int, indices_by_name: dict[str, int], location: str) -> int:
+def _parse_class(cell: str, first_index: int, indices_by_name: dict[str, int], class_count: int, location: str) -> int:
     number = _parse_integer(cell)
     if number is not None:
         return number - first_index
-    index = indices_by_name.get(cell, get_wordnet_indices().get(cell.lower()))
+    index = indices_by_name.get(cell, get_wordnet_indices(class_count).get(cell.lower()))
+    if index is None and WORDNET_ID.fullmatch(cell):
+        raise ValueError(
+            f"{location}: the WordNet id {cell} is in no known label set of {class_count} classes. "
+            "Write the model's class index instead."
+        )
     if index is None:
         raise ValueError(
             f"{location}: the label {cell!r} is not a class index, a WordNet id or one of the model's class names."
@@ -140,8 +160,8 @@ def read_labels(path: Path, class_count: int, class_names: Sequence[str] | None 
         LabelRow(
             location,
             name,
-            _parse_class(label, first_index, indices_by_name, location),
-            _parse_class(target, first_index, indices_by_name, location) if target else None,
+            _parse_class(label, first_index, indices_by_name, class_count, location),
+            _parse_class(target, first_index, indices_by_name, class_count, location) if target else None,
         )
         for location, name, label, target in rows
     ]

@@ -1,7 +1,6 @@
 """Listing a directory's images with their labels."""
 
 import os
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from usmm_lightning.data.image_files import get_image_suffixes, is_hidden, is_image_file
-from usmm_lightning.data.labels import LabelRow, get_imagenet_names, get_wordnet_indices, read_labels
+from usmm_lightning.data.labels import WORDNET_ID, LabelRow, get_imagenet_names, get_wordnet_indices, read_labels
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation"), "val"
@@ -127,8 +126,8 @@ def get_directory_labels(
         return {name: indices_by_name[unicodedata.normalize("NFC", name)] for name in directories}
     if all(name.isdecimal() for name in directories) and max(map(int, directories)) < class_count:
         return {name: int(name) for name in directories}
-    wordnet_indices = get_wordnet_indices()
-    if class_count == len(wordnet_indices) and all(name.lower() in wordnet_indices for name in directories):
+    wordnet_indices = get_wordnet_indices(class_count)
+    if all(name.lower() in wordnet_indices for name in directories):
         return {name: wordnet_indices[name.lower()] for name in directories}
     if class_names:
         raise ValueError(
@@ -137,9 +136,11 @@ def get_directory_labels(
         )
     if len(directories) == class_count:
         return {name: index for index, name in enumerate(directories)}
-    if class_count == len(wordnet_indices) and any(re.fullmatch(r"n\d{8}", name.lower()) for name in directories):
+    if wordnet_indices and any(map(WORDNET_ID.fullmatch, directories)):
         unknown_name = next(name for name in directories if name.lower() not in wordnet_indices)
-        raise ValueError(f"{location / unknown_name} is not an ImageNet-1k class. Move it out, or pass --labels.")
+        raise ValueError(
+            f"{location / unknown_name} is not one of ImageNet's {class_count} classes. Move it out, or pass --labels."
+        )
     raise ValueError(
         f"{location} has {len(directories)} class directories ({', '.join(directories[:3])}...) and the models "
         f"{class_count} classes. Pass --labels, name the directories by class index, or pass --no-labels."
@@ -174,7 +175,6 @@ def list_images(
     names = list_image_names(directory)
     notes = [] if directory == root else [f"The images are those of the split {directory.name}/."]
     top_level_names = [name for name in names if "/" not in name]
-    is_imagenet = class_count == len(get_wordnet_indices())
     if labels is not None:
         records = _label_from_file(directory, names, read_labels(labels, class_count, class_names), class_count)
         if len(records) < len(names):
@@ -190,7 +190,8 @@ def list_images(
         records = [Record(directory / name, name, indices[name.split("/")[0]]) for name in names]
         if class_names is None and len(indices) == class_count:
             class_names = sorted(indices, key=indices.__getitem__)
-    if is_imagenet and (class_names is None or not get_wordnet_indices().keys().isdisjoint(class_names)):
-        class_names = get_imagenet_names()
+    wordnet_ids = list(get_wordnet_indices(class_count))
+    if wordnet_ids and (class_names is None or class_names[-len(wordnet_ids) :] == wordnet_ids):
+        class_names = get_imagenet_names(class_count)
     records.sort(key=lambda record: (record.label or 0, record.name))
     return Listing(directory, records, class_names, notes)
