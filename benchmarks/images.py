@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from usmm_lightning.data.image_files import open_image, to_tensor
+from usmm_lightning.data.image_files import load_images
 from usmm_lightning.data.listing import list_images
 
 
@@ -19,5 +19,5 @@ def load_split(data: Path, split: str, count: int, side: int = 224) -> tuple[Ten
     random.Random(0).shuffle(records)
     if count > len(records):
         raise SystemExit(f"The {split} half of {data} has only {len(records)} images.")
-    images = [to_tensor(open_image(record.path), (side, side)) for record in records[:count]]
-    return torch.stack(images), torch.tensor([record.label for record in records[:count]])
+    images = load_images([record.path for record in records[:count]], (side, side))
+    return images, torch.tensor([record.label for record in records[:count]])

@@ -10,7 +10,7 @@ from torch import nn
 
 from tests.support import EPS, create_generator, create_images, create_network, normalise
 from usmm_lightning import MIFGSM, USM, USMM, Classifier, make_attack
-from usmm_lightning.utils.pixels import round_to_8_bits
+from usmm_lightning.utils.pixels import round_to_bit_depth
 
 ATTACK = USMM(steps=3)
 
@@ -170,7 +170,7 @@ def test_half_precision_stays_within_budget(dtype, eps, device):
 def test_8_bit_rounding_keeps_and_uses_the_budget(norm, eps):
     x, y = create_images()
     x = (x * 255).round() / 255
-    rounded = round_to_8_bits(MIFGSM(norm=norm, eps=eps)(create_network(), x, y), x, norm, eps)
+    rounded = round_to_bit_depth(MIFGSM(norm=norm, eps=eps)(create_network(), x, y), x, norm, eps, 8)
     torch.testing.assert_close(rounded * 255, (rounded * 255).round())
     sizes = (rounded - x).flatten(1).norm(float("inf") if norm == "linf" else 2, dim=1)
     assert 0.85 * eps < sizes.min() <= sizes.max() <= eps + 1e-6

@@ -12,7 +12,7 @@ from tests.support import train_network
 from usmm_lightning import Attack, TransferReport
 from usmm_lightning.cli import main
 from usmm_lightning.cli.output import FORMATS
-from usmm_lightning.data.image_files import open_image, to_tensor
+from usmm_lightning.data.image_files import read_image
 
 TRANSFER = "transfer --surrogates {a} {b} --victims {a} {c} --steps 2 --copies 2 --batch-size 4 --attacks usmm mifgsm"
 
@@ -25,6 +25,12 @@ def test_transfer_writes_every_format_with_or_without_a_labels_file(run_usmm):
     frame = report.to_frame()
     assert (len(frame), set(frame.n), frame.white_box.sum()) == (8, {8}, 2)
     assert run_usmm(TRANSFER + " --limit 8 --labels labels.csv", "other") == report
+
+
+def test_the_classes_that_a_limit_leaves_out_are_named(run_usmm):
+    report = run_usmm("transfer --surrogates {a} --attacks fgsm --limit 3")
+    (label,) = set(range(4)) - set(report.to_frame("image").label)
+    assert f"--limit left 1 class(es) without an image: {label}." in report.notes
 
 
 def test_checkpoints_of_one_name_are_distinguished_by_their_directories(run_usmm):
@@ -111,8 +117,8 @@ def test_crafted_files_are_within_budget_and_score_as_reported(run_usmm, data, o
     crafted = run_usmm("craft --surrogates {a} {b} --victims {a} {c} --steps 3 " + options)
     correct_count, victim = 0, train_network(2)
     for path in data.glob("*/*"):
-        example = to_tensor(open_image(Path("out", path.relative_to(data)).with_suffix(".png")))
-        assert round(float((example - to_tensor(open_image(path))).abs().max()) * 255) == levels
+        example = read_image(Path("out", path.relative_to(data)).with_suffix(".png"))
+        assert round(float((example - read_image(path)).abs().max()) * 255) == levels
         correct_count += int(victim(example[None]).argmax()) == int(path.parent.name[-1])
     assert crafted.cells[1].counts.robust_correct == correct_count
     assert Path("out/labels.csv").read_text(encoding="utf-8").splitlines()[1].startswith("class 0/é0.png,0")
@@ -141,6 +147,7 @@ def test_no_labels_and_wrong_labels_are_reported(run_usmm):
     ("options", "message"),
     [
         ("--eps 16", "16/255"),
+        ("--norm l2", "--norm l2 needs --eps"),
         ("--attacks nope", "Choose from"),
         ("--victims resnett18", "Did you mean"),
         ("--victims labels.csv", "plain weights"),

@@ -4,20 +4,27 @@ import os
 import struct
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image, ImageCms
 
 from usmm_lightning.data import image_files
-from usmm_lightning.data.image_files import open_image, to_tensor
+from usmm_lightning.data.image_files import decode_image, encode_png, read_image
 from usmm_lightning.data.listing import list_images
+from usmm_lightning.loading.loaded_network import ResizeRecipe
 
 
 def save_images(*names):
     for name in names:
         Path("data", name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (4, 4)).save(Path("data", name), "PNG")
+
+
+def read_levels(name, max_level=255, channel_count=3):
+    return (read_image(Path(name), channel_count) * max_level).round().permute(1, 2, 0).int().numpy()
 
 
 def get_labels(class_count=1000, class_names=None):
@@ -39,29 +46,34 @@ def get_labels(class_count=1000, class_names=None):
 )
 def test_image_modes(image, name, colour):
     image.save(name)
-    torch.testing.assert_close(
-        to_tensor(open_image(Path(name)))[:, 0, 0] * 255, torch.tensor(colour).float(), atol=1, rtol=0
-    )
+    assert read_levels(name)[0, 0].tolist() == pytest.approx(colour, abs=1)
 
 
 def test_exif_rotation():
     stored, exif = np.arange(6, dtype=np.uint8).reshape(2, 3), Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(stored).save("rotated.png", exif=exif)
-    assert (np.array(open_image(Path("rotated.png")))[..., 0] == np.rot90(stored, -1)).all()
+    assert (read_levels("rotated.png")[..., 0] == np.rot90(stored, -1)).all()
 
 
 def test_the_pixel_limit(monkeypatch):
     save_images("a.png")
     monkeypatch.setattr(image_files, "MAX_PIXELS", 15)
     with pytest.raises(ValueError, match=r"a\.png has over 15 pixels"):
-        open_image(Path("data/a.png"))
+        decode_image(Path("data/a.png"))
 
 
 def test_a_subset_of_imagenet_gets_the_true_indices():
     save_images("n02102040/a.JPEG", "n01440764/b.jpeg", ".cache/c.png", "n01440764/._b.jpeg", "__MACOSX/d.png")
     assert get_labels() == {"n01440764/b.jpeg": 0, "n02102040/a.JPEG": 217}
     assert get_labels(class_count=2) == {"n01440764/b.jpeg": 0, "n02102040/a.JPEG": 1}
+
+
+@pytest.mark.parametrize(("class_count", "label"), [(1001, 1), (11821, 216), (21843, 359)])
+def test_wordnet_directories_follow_the_models_label_set(class_count, label):
+    save_images("n01440764/a.png")
+    listing = list_images(Path("data"), class_count)
+    assert (listing.records[0].label, listing.class_names[label]) == (label, "tench")
 
 
 def test_numbered_directories_are_their_numbers():
@@ -85,7 +97,7 @@ def test_every_format_of_pillow_is_read(name):
     for other_name in ("LICENSE", "notes.txt", "features.h5"):
         Path("data", other_name).write_text("Not an image.")
     assert list(get_labels()) == [name]
-    assert open_image(Path("data", name)).getpixel((0, 0)) == pytest.approx((200, 100, 50), abs=2)
+    assert read_levels(f"data/{name}")[0, 0].tolist() == pytest.approx((200, 100, 50), abs=2)
 
 
 @pytest.mark.parametrize("name", ["a.HEIC", "a.svg", "a.dcm"])
@@ -94,14 +106,14 @@ def test_an_unsupported_image_is_listed_and_named(name):
     Path("data", name).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
     assert name in get_labels()
     with pytest.raises(ValueError, match=f"{name}.*Convert it"):
-        open_image(Path("data", name))
+        decode_image(Path("data", name))
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.float32])
 def test_samples_of_unknown_range_are_refused(dtype):
     Image.fromarray(np.full((4, 4), 100, dtype)).save("wide.tif")
     with pytest.raises(ValueError, match=r"wide\.tif.*range is unknown"):
-        open_image(Path("wide.tif"))
+        decode_image(Path("wide.tif"))
 
 
 def create_swapped_profile():
@@ -116,14 +128,14 @@ def create_swapped_profile():
 def test_an_icc_profile_is_applied(mode):
     image = Image.new("RGB", (4, 4), (255, 0, 0))
     image.convert(mode).save("tagged.png", icc_profile=create_swapped_profile())
-    assert open_image(Path("tagged.png")).getpixel((0, 0)) == pytest.approx((0, 0, 255), abs=1)
+    assert read_levels("tagged.png")[0, 0].tolist() == pytest.approx((0, 0, 255), abs=1)
 
 
 def test_an_srgb_profile_changes_no_pixel():
     pixels = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     Image.fromarray(pixels).save("tagged.png", icc_profile=profile)
-    assert (np.array(open_image(Path("tagged.png"))) == pixels).all()
+    assert (read_levels("tagged.png") == pixels).all()
 
 
 @pytest.mark.parametrize(("splits", "expected"), [(("train", "test"), "test"), (("Training", "valid"), "valid")])
@@ -158,3 +170,87 @@ def test_a_file_name_that_is_not_utf8_is_named():
     save_images(os.fsdecode(b"caf\xe9.png"))
     with pytest.raises(ValueError, match=r"caf\\xe9\.png is not valid UTF-8"):
         get_labels()
+
+
+def create_deep_levels(band_count, shape=(6, 5)):
+    return np.random.default_rng(0).integers(2**16, size=(*shape, band_count), dtype=np.uint16)
+
+
+def save_deep_image(name, levels, **options):
+    if name.endswith(".png"):
+        Path(name).write_bytes(imagecodecs.png_encode(levels.squeeze()))
+        return
+    if name.startswith("planar") and levels.shape[2] > 1:
+        levels, options = np.moveaxis(levels, 2, 0), options | {"planarconfig": "separate"}
+    tifffile.imwrite(name, levels.squeeze(), photometric="minisblack" if 1 in levels.shape else "rgb", **options)
+
+
+@pytest.mark.parametrize("band_count", [1, 3, 4])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("a.png", {}), ("a.tif", {"compression": "lzw"}), ("a.tif", {"byteorder": ">"}), ("planar.tif", {})],
+)
+def test_deep_files_keep_every_level(name, options, band_count):
+    save_deep_image(name, levels := create_deep_levels(band_count), **options)
+    assert (read_levels(name, 65535, band_count) == levels).all()
+    Path("copy.png").write_bytes(encode_png(read_image(Path(name), band_count), 16))
+    assert (np.atleast_3d(imagecodecs.png_decode(Path("copy.png").read_bytes())) == levels).all()
+
+
+def test_deep_colour_is_converted_to_grey_and_composited_on_white():
+    save_deep_image("a.png", np.array([[[1000, 2000, 3000, 65535], [1000, 2000, 3000, 0]]] * 2, np.uint16))
+    assert read_levels("a.png", 65535)[0].tolist() == [[1000, 2000, 3000], [65535] * 3]
+    assert read_levels("a.png", 65535, channel_count=1)[0].tolist() == [[299 + 1174 + 342], [65535]]
+
+
+@pytest.mark.parametrize("band_count", [1, 3])
+def test_deep_files_are_made_upright(band_count):
+    save_deep_image("a.tif", levels := create_deep_levels(band_count), extratags=[(274, "H", 1, 6)])
+    assert (read_levels("a.tif", 65535, band_count) == np.rot90(levels, -1)).all()
+
+
+def test_deep_files_follow_their_icc_profile():
+    levels, srgb = create_deep_levels(3), ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    save_deep_image("srgb.tif", levels, iccprofile=srgb)
+    assert (read_levels("srgb.tif", 65535) == levels).all()
+    save_deep_image("swapped.tif", levels, iccprofile=create_swapped_profile())
+    assert np.abs(read_levels("swapped.tif", 65535) - levels[..., ::-1]).max() < 257
+    save_deep_image(
+        "linear.tif", np.full((2, 2, 1), 16384, np.uint16), iccprofile=imagecodecs.cms_profile("gray", gamma=1)
+    )
+    assert read_levels("linear.tif", 1000)[0, 0, 0] == pytest.approx(1055 * 0.25 ** (1 / 2.4) - 55, abs=2)
+
+
+@pytest.mark.parametrize("mode", ["fit", "center", "squash", "border"])
+def test_deep_files_are_resized_as_8_bit_ones_are(mode):
+    levels = create_deep_levels(1, (20, 30)) // 1024 + 96
+    Image.fromarray(levels[..., 0].astype(np.uint8)).save("shallow.png")
+    save_deep_image("deep.png", levels * 257)
+    shallow, deep = (read_image(Path(name), 1, ResizeRecipe((8, 8), mode, 0.8)) for name in ("shallow.png", "deep.png"))
+    torch.testing.assert_close(deep, shallow, atol=1.5 / 255, rtol=0)
+    assert not torch.equal(deep, (deep * 255).round() / 255)
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.png", "a.webp"])
+def test_a_file_with_several_frames_is_refused(name):
+    first, *others = (Image.new("RGB", (4, 4), (80 * index, 0, 0)) for index in range(3))
+    first.save(name, save_all=True, append_images=others)
+    with pytest.raises(ValueError, match=f"{name}.*3 pages or frames"):
+        decode_image(Path(name))
+
+
+def test_previews_after_the_first_frame_are_ignored():
+    Image.new("RGB", (8, 8), "white").save("a.jpg", "MPO", save_all=True, append_images=[Image.new("RGB", (4, 4))])
+    with tifffile.TiffWriter("a.tif") as writer:
+        writer.write(np.full((8, 8), 255, np.uint8))
+        writer.write(np.zeros((4, 4), np.uint8), subfiletype=1)
+    assert all(torch.equal(read_image(Path(name)), torch.ones(3, 8, 8)) for name in ("a.jpg", "a.tif"))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_fourth_band_is_read_only_for_a_model_that_takes_it(dtype):
+    save_deep_image("a.tif", levels := create_deep_levels(4).astype(dtype), extrasamples=["unspecified"])
+    assert (read_levels("a.tif", np.iinfo(dtype).max, channel_count=4) == levels).all()
+    for channel_count in (2, 3):
+        with pytest.raises(ValueError, match=r"a\.tif.*it has 4 band"):
+            decode_image(Path("a.tif"), channel_count)

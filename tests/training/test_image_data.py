@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -45,3 +46,12 @@ def test_a_class_named_train_is_not_a_split():
 def test_an_oversized_size_is_refused():
     with pytest.raises(ValueError, match="size must lie between 1 and 2048"):
         ImageData("photos", size=100_000)
+
+
+def test_deep_images_keep_their_precision():
+    for name, level in (("a", 2000), ("b", 2001)):
+        Path("scans", name).mkdir(parents=True)
+        for index in range(4):
+            Image.fromarray(np.full((12, 12), level, np.uint16)).save(f"scans/{name}/{index}.png")
+    x, y = next(iter(ImageData("scans", size=8).train_dataloader()))
+    torch.testing.assert_close(x * 65535, (2000.0 + y).view(-1, 1, 1, 1).expand(-1, 3, 8, 8))

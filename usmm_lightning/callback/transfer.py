@@ -136,6 +136,7 @@ def transfer_report(
     accelerator: str = "auto",
     resume_dir: str | Path | None = None,
     as_8_bit: bool = False,
+    bit_depth: int | None = None,
     on_examples: ExampleSink | None = None,
     progress: bool = True,
 ) -> TransferReport:
@@ -162,6 +163,7 @@ def transfer_report(
         accelerator: Lightning's accelerator.
         resume_dir: A directory for finished work, which a later call with the same data and settings does not redo.
         as_8_bit: Round examples to what an image file can hold before scoring them. The images must be 8-bit too.
+        bit_depth: The same for files with another number of bits per sample, such as 16.
         on_examples: Called with (attack, surrogate, indices in the loader, pixels) for each newly made batch.
         progress: Whether to show progress bars on a terminal.
 
@@ -184,6 +186,8 @@ def transfer_report(
     if not (named_victims := list_models(victims)) or any(model == AUTO for _, model in named_victims):
         raise ValueError("transfer_report needs victims: the models to audit. 'auto' is only a pool of surrogates.")
     check_count("max_images", max_images)
+    check_count("bit_depth", bit_depth)
+    bit_depth = bit_depth or (8 if as_8_bit else None)
     eps = None if eps is None else parse_fraction(eps, "eps")
     attacks = build_evaluation_attacks(attack, eps)
     if resume_dir is not None and not all(isinstance(item, Attack) for item in attacks.values()):
@@ -199,7 +203,7 @@ def transfer_report(
         victims=victims,
         surrogate_data=surrogate_data,
         adapter=BatchAdapter(BatchReader(image_key, label_key, target_key), *parse_channel_statistics(mean, std)),
-        generation=Generation(attacks, eps, seed, bar, ExampleCache(0), as_8_bit=as_8_bit, sink=on_examples),
+        generation=Generation(attacks, eps, seed, bar, ExampleCache(0), bit_depth=bit_depth, sink=on_examples),
         partners=partners,
         max_images=max_images,
         chunk_size=get_min_chunk_size(attacks),

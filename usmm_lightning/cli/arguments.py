@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 AUTO = "auto"
+DEFAULT_EPS = "16/255"
 LIGHTNING_COMMANDS = {
     "fit": "train a timm classifier, adversarially if asked (LightningCLI)",
     "validate": "validate one (LightningCLI)",
@@ -62,6 +63,7 @@ def _add_data_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_attack_arguments(parser: argparse.ArgumentParser, multiple: bool) -> None:
     add, count = parser.add_argument, "+" if multiple else 1
+    budget = "the budgets; several give a curve" if multiple else "the budget"
     add(
         "--attacks",
         nargs=count,
@@ -69,12 +71,7 @@ def _add_attack_arguments(parser: argparse.ArgumentParser, multiple: bool) -> No
         metavar="NAME",
         help="default: %(default)s",
     )
-    add(
-        "--eps",
-        nargs=count,
-        default=["16/255"],
-        help="the budgets; several give a curve (default: 16/255)" if multiple else "the budget (default: 16/255)",
-    )
+    add("--eps", nargs=count, help=f"{budget} (default: {DEFAULT_EPS}; required with --norm l2)")
     add("--steps", type=_parse_positive_int, metavar="N", help="default: the method's own")
     add(
         "--copies",

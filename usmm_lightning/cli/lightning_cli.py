@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import jsonargparse  # noqa: F401 (names the missing extra, where Lightning would fail later)
+import torch
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from usmm_lightning.callback import USMMCallback
 from usmm_lightning.callback.attack_options import build_pgd_attacks
 from usmm_lightning.cli.arguments import AUTO
+from usmm_lightning.cli.models import probe_classifier
 from usmm_lightning.loading.checkpoints import read_checkpoint
 from usmm_lightning.loading.fit_checkpoint import get_training_size
 from usmm_lightning.loading.specification import split_spec
@@ -68,7 +70,10 @@ class _CLI(LightningCLI):
 
         @cache
         def load(spec: str) -> Any:
-            return load_spec(spec, self._requested_size if split_spec(spec)[1] else None).classifier
+            model = load_spec(spec, self._requested_size if split_spec(spec)[1] else None).classifier
+            with torch.random.fork_rng(devices=[]):  # A randomised model must not advance the training's seed.
+                probe_classifier(model, (self.config[self.subcommand].data.size,) * 2)
+            return model
 
         for callback in self._get_usmm_callbacks():
             for role in ("surrogates", "train_surrogates", "victims"):

@@ -15,6 +15,8 @@ from usmm_lightning.models import Classifier
 from usmm_lightning.models.loaded_model import LoadedModel, load_spec
 from usmm_lightning.utils.names import deduplicate_names
 
+_CHANNEL_COUNTS = (3, 1, 4, 2)  # in the order in which they are tried
+
 
 def _is_number(text: str) -> bool:
     try:
@@ -68,14 +70,31 @@ def load_models(specs: Iterable[str], arguments: Namespace) -> dict[str, LoadedM
     return models
 
 
-def count_classes(model: Classifier, size: Size) -> int:
-    try:
-        with torch.no_grad():
-            return int(model(torch.full((1, 3, *size), 0.5)).shape[1])
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise ValueError(
-            f"{model.name} fails on an RGB image of {size[1]} x {size[0]} ({error}). Check --size."
-        ) from error
+def probe_classifier(model: Classifier, size: Size) -> int:
+    """Set ``model.channel_count`` to the first that it accepts, if that is unknown, and return its class count."""
+    errors = []
+    for channel_count in [model.channel_count] if model.channel_count else _CHANNEL_COUNTS:
+        try:
+            with torch.no_grad():
+                class_count = int(model(torch.full((1, channel_count, *size), 0.5)).shape[1])
+        except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
+            errors.append(error)
+        else:
+            model.channel_count = channel_count
+            return class_count
+    raise ValueError(
+        f"{model.name} fails on images of {size[1]} x {size[0]} with 1 to 4 channels ({errors[0]}). Check --size."
+    ) from errors[0]
+
+
+def choose_channel_count(victims: list[LoadedModel], others: list[LoadedModel], prefers_grey: bool) -> int:
+    """Return the channels to read images with. Each probed model converts between grey and RGB itself."""
+    counts = {model.classifier.name: model.classifier.channel_count or 3 for model in (*victims, *others)}
+    if set(counts.values()) <= {1, 3}:
+        return 1 if prefers_grey else max(counts[victim.classifier.name] for victim in victims)
+    if len(set(counts.values())) > 1:
+        raise ValueError(f"The models take different numbers of channels, {counts}. Use models that agree.")
+    return max(counts.values())
 
 
 def get_class_names(victims: list[LoadedModel]) -> list[str] | None:

@@ -73,4 +73,4 @@ def publish_report(report: TransferReport, directory: Path) -> None:
     for suffix in FORMATS:
         report.save(directory / f"report.{suffix}")
     other_formats = ", ".join(suffix for suffix in FORMATS if suffix != "html")
-    print(f"\n{report}\n\nSaved {directory / 'report.html'}, and the same as {other_formats}.")
+    print(f"{report}\n\nSaved {directory / 'report.html'}, and the same as {other_formats}.")

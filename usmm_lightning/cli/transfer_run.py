@@ -2,24 +2,27 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.multiprocessing.spawn import ProcessRaisedException
 from torch.utils.data import DataLoader, default_collate
 
 from usmm_lightning.attacks import Attack, make_attack
 from usmm_lightning.callback.transfer import transfer_report
 from usmm_lightning.cli import inputs, output
-from usmm_lightning.cli.arguments import AUTO
-from usmm_lightning.cli.models import count_classes, get_class_names, load_models
+from usmm_lightning.cli.arguments import AUTO, DEFAULT_EPS
+from usmm_lightning.cli.models import choose_channel_count, get_class_names, load_models, probe_classifier
 from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.data.batch_fields import BatchReader
 from usmm_lightning.data.dataset import ImageFiles
 from usmm_lightning.data.image_batch import ImageBatch
-from usmm_lightning.data.image_files import MAX_ATTACKED_SIDE, apply_resize, open_image
+from usmm_lightning.data.image_files import MAX_ATTACKED_SIDE, read_image
 from usmm_lightning.data.listing import Listing, Record
 from usmm_lightning.data.partners import MAX_POOL_IMAGES
 from usmm_lightning.data.resizing import MAX_NATIVE_SIDE, choose_resize, get_common_size
@@ -35,16 +38,19 @@ from usmm_lightning.transforms.partners import Partners
 from usmm_lightning.utils.hashing import compute_hash
 
 FITTING_BATCH_SIZE = 64
+MAX_LISTED_CLASSES = 10
 
 
 def _build_attacks(arguments: Namespace) -> dict[str, Attack]:
     options = {name: getattr(arguments, name) for name in ("steps", "copies", "norm", "targeted", "chunk_size")}
     options = {name: value for name, value in options.items() if value is not None}
-    attacks = {}
+    if arguments.norm == "l2" and arguments.eps is None:
+        raise ValueError(f"--norm l2 needs --eps, such as --eps 0.5. The default of {DEFAULT_EPS} is for --norm linf.")
+    attacks, budgets = {}, arguments.eps or [DEFAULT_EPS]
     for name in arguments.attacks:
-        for eps in arguments.eps:
+        for eps in budgets:
             attack = make_attack(name, eps=eps, **options)
-            attacks[type(attack).__name__.lower() + (f"@{eps}" if len(arguments.eps) > 1 else "")] = attack
+            attacks[type(attack).__name__.lower() + (f"@{eps}" if len(budgets) > 1 else "")] = attack
     return attacks
 
 
@@ -88,8 +94,8 @@ class TransferRun:
     records: list[Record]
     fitting_records: list[Record]
     resize: ResizeRecipe | None
-    file_sizes: list[Size]
-    data_hash: str
+    files: inputs.FileProperties
+    channel_count: int
 
     @staticmethod
     def prepare(arguments: Namespace, is_craft: bool = False) -> "TransferRun":
@@ -104,14 +110,15 @@ class TransferRun:
         listing = inputs.list_data(arguments, victims, probe_size)
         records = _sample_records(listing.records, arguments.limit, arguments.seed)
         _check_targets(records, arguments)
-        sizes, data_hash = inputs.inspect_images(records)
+        files = inputs.inspect_images(records, victims[0].classifier)
+        sizes = files.sizes
         if is_craft and not arguments.size:
             resize = None
             _check_native_sizes(records, sizes)
         else:
             resize = choose_resize(records, sizes, arguments.size, victims, surrogates)
         size = resize.size if resize else sizes[0]
-        class_counts = {model.classifier: count_classes(model.classifier, size) for model in models.values()}
+        class_counts = {model.classifier: probe_classifier(model.classifier, size) for model in models.values()}
         class_count = class_counts[victims[0].classifier]
         has_other_classes = any(
             model.classifier.fit_to_classes and class_counts[model.classifier] != class_count for model in surrogates
@@ -132,21 +139,24 @@ class TransferRun:
             records,
             fitting_records,
             resize,
-            sizes,
-            data_hash,
+            files,
+            choose_channel_count(victims, surrogates, prefers_grey=is_craft and files.is_grey),
         )
 
     @cached_property
     def batch_size(self) -> int:
-        return inputs.get_batch_size(self.arguments, {self.resize.size} if self.resize else set(self.file_sizes))
+        return inputs.get_batch_size(self.arguments, {self.resize.size} if self.resize else set(self.files.sizes))
 
     @cached_property
     def _uniform_resize(self) -> ResizeRecipe:
         """For the partners and the fitting data, which need one bounded size even if the attacked images have none."""
-        size = self.resize.size if self.resize else get_common_size(self.file_sizes) or max(self.file_sizes)
+        size = self.resize.size if self.resize else get_common_size(self.files.sizes) or max(self.files.sizes)
         if self.resize and max(size) <= MAX_NATIVE_SIDE:
             return self.resize
         return ResizeRecipe((min(size[0], MAX_NATIVE_SIDE), min(size[1], MAX_NATIVE_SIDE)))
+
+    def _get_reader(self, resize: ResizeRecipe | None) -> Callable[[Path], Tensor]:
+        return partial(read_image, channel_count=self.channel_count, recipe=resize)
 
     @cached_property
     def _partners(self) -> Partners | None:
@@ -157,14 +167,15 @@ class TransferRun:
         selected = dict.fromkeys(
             [all_records[0], *_sample_records(all_records, MAX_POOL_IMAGES, self.arguments.seed + 1), all_records[-1]]
         )
-        images = torch.stack([apply_resize(open_image(record.path), self._uniform_resize) for record in selected])
+        images = torch.stack([self._get_reader(self._uniform_resize)(record.path) for record in selected])
         return images, torch.tensor([record.label for record in selected])
 
     def get_settings(self) -> dict[str, Any]:
         """Everything that determines the results."""
         settings = {name: getattr(self.arguments, name) for name in ("command", "seed", "devices")}
-        settings["data"] = compute_hash(self._partners or [], self.data_hash)
-        settings["surrogate data"] = inputs.inspect_images(self.fitting_records)[1] if self.fitting_records else None
+        settings["data"] = compute_hash(self._partners or [], self.files.content_hash)
+        fitting_files = inputs.inspect_images(self.fitting_records, next(iter(self.victims.values())))
+        settings["surrogate data"] = fitting_files.content_hash if self.fitting_records else None
         settings["resize"] = self.resize and asdict(self.resize)
         settings["batch size"] = self.batch_size
         settings["attacks"] = {name: attack.settings() for name, attack in self.attacks.items()}
@@ -175,7 +186,7 @@ class TransferRun:
         return settings
 
     def _get_surrogate_arguments(self) -> dict[str, Any]:
-        images = ImageFiles(self.fitting_records, partial(apply_resize, recipe=self._uniform_resize))
+        images = ImageFiles(self.fitting_records, self._get_reader(self._uniform_resize))
         loader = DataLoader(images, FITTING_BATCH_SIZE) if self.fitting_records else None
         if self.is_craft:
             surrogate = self._build_craft_surrogate(loader)
@@ -194,12 +205,12 @@ class TransferRun:
             }
             context = FittingContext(loader, lambda: (loader, False), BatchAdapter(BatchReader(), None, None), options)
             x, labels = default_collate([loader.dataset[0]])
-            sample = ImageBatch(x, labels, True)
+            sample = ImageBatch(x, labels, labelled=True)
             resolved = resolve_surrogates(
                 {name: Surrogate(model) for name, model in self.surrogates.items()},
                 "evaluation" if AUTO in arguments.surrogates else None,
                 sample.x,
-                count_classes(next(iter(self.victims.values())), size),
+                probe_classifier(next(iter(self.victims.values())), size),
                 lambda: sample,
                 context,
             )
@@ -211,7 +222,7 @@ class TransferRun:
     def run(self, on_examples: ExampleSink | None = None) -> TransferReport:
         arguments = self.arguments
         has_targets = arguments.targeted and self.records[0].target is not None
-        images = ImageFiles(self.records, partial(apply_resize, recipe=self.resize), has_targets)
+        images = ImageFiles(self.records, self._get_reader(self.resize), has_targets)
         try:
             report = transfer_report(
                 DataLoader(images, self.batch_size),
@@ -221,7 +232,7 @@ class TransferRun:
                 devices=arguments.devices,
                 accelerator=arguments.accelerator,
                 resume_dir=arguments.out / output.PROGRESS,
-                as_8_bit=True,
+                bit_depth=self.files.bit_depth,
                 on_examples=on_examples,
                 progress=sys.stdout.isatty(),
                 partners=self._partners,
@@ -239,7 +250,12 @@ class TransferRun:
         notes, total_count = list(self.listing.notes), len(self.listing.records)
         if len(self.records) < total_count:
             notes.append(f"{len(self.records)} of {total_count} images, stratified over the classes.")
-        if (resize := self.resize) and (resize.mode != "fit" or set(self.file_sizes) != {resize.size}):
+        if labels := sorted({r.label or 0 for r in self.listing.records} - {r.label or 0 for r in self.records}):
+            listed = ", ".join(map(str, labels[:MAX_LISTED_CLASSES])) + ("..." if labels[MAX_LISTED_CLASSES:] else "")
+            notes.append(f"--limit left {len(labels)} class(es) without an image: {listed}.")
+        if (resize := self.resize) and (resize.mode != "fit" or set(self.files.sizes) != {resize.size}):
             crop = "" if resize.mode == "fit" else f", with crop_pct {resize.crop_fraction:.3g}"
             notes.append(f"Images were resized to {resize.size[1]} x {resize.size[0]}{crop}.")
+        if self.is_craft and self.channel_count == 3 and self.files.grey_count:
+            notes.append(f"{self.files.grey_count} grey images were attacked and saved in RGB, like the others.")
         return notes

@@ -9,7 +9,14 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from usmm_lightning.data.image_files import apply_resize, open_image, to_tensor
+from usmm_lightning.data.image_files import (
+    apply_resize,
+    decode_image,
+    get_max_level,
+    read_image,
+    round_levels,
+    to_tensor,
+)
 from usmm_lightning.data.listing import Listing, NameIndex, Record, list_image_names
 from usmm_lightning.loading.loaded_network import ResizeRecipe, Size
 
@@ -48,7 +55,7 @@ def resize_by_recipe(recipe: ResizeRecipe, image: Image.Image, size: Size) -> Te
 def _resize_without_antialiasing(mode: str, image: Image.Image, size: Size) -> Tensor:
     """As OpenCV and ``F.interpolate`` do."""
     pixels: Tensor = F.interpolate(to_tensor(image)[None], size, mode=mode)[0]
-    return (pixels.clamp(0, 1) * 255).round() / 255
+    return round_levels(pixels * get_max_level(image), image)
 
 
 def _list_resizers(victim_recipes: list[ResizeRecipe]) -> list[Resizer]:
@@ -62,27 +69,29 @@ def _list_resizers(victim_recipes: list[ResizeRecipe]) -> list[Resizer]:
     ]
 
 
-def _load_closest(pair: Pair, resize: Resizer | None) -> tuple[Tensor, Tensor]:
+def _load_closest(pair: Pair, resize: Resizer | None, channel_count: int) -> tuple[Tensor, Tensor]:
     """The clean pixels, and their difference from the example. Other tools usually ignore ICC profiles."""
-    example = to_tensor(open_image(pair.example.path))
+    example = read_image(pair.example.path, channel_count)
     size = example.shape[1], example.shape[2]
-    images = [open_image(pair.clean.path, apply_profile=False)]
-    if images[0].info.get("icc_profile"):
-        images.insert(0, open_image(pair.clean.path))
-    candidates = [resize(image, size) if resize else to_tensor(image) for image in images]
+    images = [decode_image(pair.clean.path, channel_count)]
+    if images[0].has_profile:
+        images.append(decode_image(pair.clean.path, channel_count, apply_profile=False))
+    candidates = [image.to_tensor(lambda plane: (resize or to_tensor)(plane, size)) for image in images]
     clean = min(candidates, key=lambda pixels: float((pixels - example).square().sum()))
     return clean, example - clean
 
 
-def infer_resizer(resized_pairs: list[Pair], victim_recipes: list[ResizeRecipe]) -> Resizer:
+def infer_resizer(resized_pairs: list[Pair], victim_recipes: list[ResizeRecipe], channel_count: int) -> Resizer:
     """The standard resize that brings the clean images closest to their examples."""
     sample = resized_pairs[:: max(1, len(resized_pairs) // _SAMPLE_COUNT)]
     resizer = min(
         _list_resizers(victim_recipes),
-        key=lambda resizer: sum(float(_load_closest(pair, resizer)[1].square().mean()) for pair in sample),
+        key=lambda resizer: sum(
+            float(_load_closest(pair, resizer, channel_count)[1].square().mean()) for pair in sample
+        ),
     )
     for pair in resized_pairs:
-        if _load_closest(pair, resizer)[1].abs().max() > MAX_ALIGNED_CHANGE:
+        if _load_closest(pair, resizer, channel_count)[1].abs().max() > MAX_ALIGNED_CHANGE:
             raise ValueError(
                 f"{pair.example.path} has another size than {pair.clean.path}, and no standard resize aligns them. "
                 "Pass as --data the clean images as they were attacked."
@@ -90,5 +99,5 @@ def infer_resizer(resized_pairs: list[Pair], victim_recipes: list[ResizeRecipe])
     return resizer
 
 
-def load_clean_image(pair: Pair, resize: Resizer | None) -> Tensor:
-    return _load_closest(pair, resize)[0]
+def load_clean_image(pair: Pair, resize: Resizer | None, channel_count: int) -> Tensor:
+    return _load_closest(pair, resize, channel_count)[0]

@@ -20,7 +20,7 @@ from usmm_lightning.surrogates.label_check import LabelCheck
 from usmm_lightning.surrogates.surrogate import Surrogate
 from usmm_lightning.transforms.random_source import PerImageRandomSource, RandomSource
 from usmm_lightning.utils.hashing import compute_hash
-from usmm_lightning.utils.pixels import round_to_8_bits
+from usmm_lightning.utils.pixels import round_to_bit_depth
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators
 
 ExampleSink = Callable[[str, str, Tensor, Tensor], None]  # attack, surrogate, indices in the loader, pixels
@@ -93,14 +93,15 @@ class DirectorySource(ExampleSource):
     """Image files made by any tool. ``paths[i]`` holds the example of the image with index i."""
 
     paths: list[Path]
+    invalid_paths: set[Path]
     max_change: float = 0.0
 
     @override
     def get_examples(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
         clean, paths = request.images.x, [self.paths[index] for index in request.images.get_indices()]
-        x = load_images(paths, (clean.shape[2], clean.shape[3])).to(clean)
+        x = load_images(paths, (clean.shape[2], clean.shape[3]), clean.shape[1]).to(clean)
         self.max_change = max(self.max_change, float((x - clean).abs().max()))
-        return x, torch.ones(len(x), dtype=torch.bool)
+        return x, torch.tensor([path not in self.invalid_paths for path in paths])
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Generation:
     Attributes:
         eps: The budget of an attack that declares none.
         stage: The part of ``cache`` to use.
-        as_8_bit: Whether examples are rounded to what an 8-bit image file holds.
+        bit_depth: If given, examples are rounded to what an image file with that many bits per sample holds.
         sink: Receives each new batch of examples.
     """
 
@@ -120,7 +121,7 @@ class Generation:
     progress_bar: Any
     cache: ExampleCache
     stage: str = ""
-    as_8_bit: bool = False
+    bit_depth: int | None = None
     sink: ExampleSink | None = None
 
     def create_sources(self, surrogates: dict[str, Surrogate]) -> list[ExampleSource]:
@@ -148,10 +149,12 @@ class GeneratedSource(ExampleSource):
     def __post_init__(self) -> None:
         self.needs_partners, info = self.runner.needs_partners, self.info
         self._norm, self._eps = ("linf", None) if info.kind == "external" else (info.norm, info.eps)
-        if self.options.as_8_bit and info.eps is not None and 255 * info.eps < 1 - 1e-3:
+        bit_depth = self.options.bit_depth
+        if bit_depth and info.eps is not None and (max_level := 2**bit_depth - 1) * info.eps < 1 - 1e-3:
             raise ValueError(
-                f"eps={info.eps:.4g} is less than one level of an 8-bit image, so rounding {self.attack_name}'s "
-                "examples to 8 bits would erase them. Use an eps of at least 1/255."
+                f"eps={info.eps:.4g} is less than one level of {bit_depth}-bit images, so rounding "
+                f"{self.attack_name}'s examples to {bit_depth} bits would erase them. Use an eps of at least "
+                f"1/{max_level}."
             )
 
     @override
@@ -170,14 +173,14 @@ class GeneratedSource(ExampleSource):
         check = self.check_labels(request)
         batch = request.images.content_hash, request.class_count, pool_hash, check.reason, check.mismatched_classes
         attack = self.attack_name, self.settings, self.runner.identity
-        return compute_hash([], batch, attack, self.surrogate.identity, self.options.seed, self.options.as_8_bit)
+        return compute_hash([], batch, attack, self.surrogate.identity, self.options.seed, self.options.bit_depth)
 
     @override
     def get_rounding_error(self, request: ExampleRequest) -> float:
-        if not self.options.as_8_bit:
+        if not self.options.bit_depth:
             return 0.0
-        # The budget holds around the clean image's own 8-bit version.
-        return Budget(self._norm, 0).measure(request.pixels - (request.pixels * 255).round() / 255)
+        max_level = 2**self.options.bit_depth - 1  # The budget holds around the rounded clean image.
+        return Budget(self._norm, 0).measure(request.pixels - (request.pixels * max_level).round() / max_level)
 
     @override
     def get_examples(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
@@ -187,8 +190,8 @@ class GeneratedSource(ExampleSource):
         else:
             linf_eps = self._eps if self._norm == "linf" else None
             x, valid = options.cache.get_or_compute((options.stage, key), request.pixels, linf_eps, generate)
-        if options.as_8_bit:
-            x = round_to_8_bits(x, request.pixels, self._norm, self._eps)
+        if options.bit_depth:
+            x = round_to_bit_depth(x, request.pixels, self._norm, self._eps, options.bit_depth)
         if options.sink:
             options.sink(
                 self.attack_name, self.surrogate_name, request.images.get_indices(), request.restore_overshoot(x)

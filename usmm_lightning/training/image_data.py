@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 from torchvision.transforms import v2
 
 from usmm_lightning.data.dataset import ImageFiles
-from usmm_lightning.data.image_files import MAX_ATTACKED_SIDE, to_tensor
+from usmm_lightning.data.image_files import MAX_ATTACKED_SIDE, read_image, to_tensor
 from usmm_lightning.data.listing import (
     Record,
     find_splits,
@@ -22,13 +22,17 @@ from usmm_lightning.data.listing import (
     list_image_names,
     select_split,
 )
+from usmm_lightning.loading.loaded_network import ResizeRecipe
 
 DEFAULT_SIZE = 224
 _CLASS_COUNTS = {"CIFAR10": 10, "CIFAR100": 100, "MNIST": 10, "FashionMNIST": 10, "KMNIST": 10, "SVHN": 10, "STL10": 10}
 
 
 def _to_rgb_tensor(image: Any, size: tuple[int, int]) -> Tensor:
-    return to_tensor(image.convert("RGB"), size)
+    """``image`` is a file's path, or a PIL image of a torchvision data set."""
+    return (
+        read_image(image, 3, ResizeRecipe(size)) if isinstance(image, Path) else to_tensor(image.convert("RGB"), size)
+    )
 
 
 def _find_second_class_image(records: list[Record], validation: list[int], training: list[int]) -> list[int]:

@@ -137,15 +137,16 @@ def cast_within_budget(adversarial: Tensor, clean: Tensor) -> Tensor:
     return torch.where(overshot, torch.nextafter(cast, clean), cast)
 
 
-def round_to_8_bits(adversarial: Tensor, clean: Tensor, norm: str, eps: float | None) -> Tensor:
-    """Round to the values an 8-bit file can hold, staying within ``eps`` of the 8-bit ``clean`` image.
+def round_to_bit_depth(adversarial: Tensor, clean: Tensor, norm: str, eps: float | None, bit_depth: int) -> Tensor:
+    """Round to the values a file of ``bit_depth`` can hold, staying within ``eps`` of the rounded ``clean`` image.
 
     With no ``eps``, the budget is the size of each image's own perturbation.
     """
-    origin = (clean * 255).round()
-    exact = (adversarial - clean) * 255
+    max_level: int = 2**bit_depth - 1
+    origin = (clean * max_level).round()
+    exact = (adversarial - clean) * max_level
     if norm == "linf":
-        limit = exact.abs().amax((1, 2, 3), keepdim=True) if eps is None else exact.new_tensor(eps * 255)
+        limit = exact.abs().amax((1, 2, 3), keepdim=True) if eps is None else exact.new_tensor(eps * max_level)
         limit = (limit + 1e-3).floor()
         levels = exact.round().clamp(-limit, limit)
     else:
@@ -155,4 +156,4 @@ def round_to_8_bits(adversarial: Tensor, clean: Tensor, norm: str, eps: float | 
         remaining_budget = (exact.flatten(1).square().sum(1) - levels.square().sum(1))[:, None]
         fits = (2 * levels.abs() + 1).gather(1, order).cumsum(1) <= remaining_budget
         levels += torch.zeros_like(fits).scatter(1, order, fits) * exact.flatten(1).sign()
-    return (origin + levels.view_as(origin)).clamp(0, 255) / 255
+    return (origin + levels.view_as(origin)).clamp(0, max_level) / max_level
