@@ -254,3 +254,9 @@ def test_a_fourth_band_is_read_only_for_a_model_that_takes_it(dtype):
     for channel_count in (2, 3):
         with pytest.raises(ValueError, match=r"a\.tif.*it has 4 band"):
             decode_image(Path("a.tif"), channel_count)
+
+
+@pytest.mark.parametrize(("mode", "is_grey"), [("1", True), ("L", True), ("LA", True), ("P", True), ("RGB", False)])
+def test_grey_files_are_recognised(mode, is_grey):
+    Image.new("RGB", (4, 4), (102, 102, 102)).convert(mode).save("a.png")
+    assert decode_image(Path("a.png")).is_grey == is_grey

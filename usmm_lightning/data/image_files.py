@@ -173,7 +173,8 @@ def decode_image(path: Path, channel_count: int = 3, apply_profile: bool = True)
             planes = decode_bands(path, opened, channel_count, profile)
             return DecodedImage(planes, channel_count, len(planes) == 1, has_profile)
         image = _decode_8_bit(opened, profile)
-        is_grey = Image.getmodebase(opened.mode) == "L" or (opened.mode == "P" and not np.ptp(np.asarray(image), 2).any())
+        has_grey_palette = opened.mode == "P" and not np.ptp(np.asarray(image), 2).any()
+        is_grey = has_grey_palette or Image.getmodebase(opened.mode) == "L"
     return DecodedImage([image.convert("L") if channel_count == 1 else image], channel_count, is_grey, has_profile)
 
 
