@@ -277,7 +277,9 @@ def test_classes_within_one_8_bit_level_are_learned(monkeypatch):
         return (1980 + 150 * x).round() / 65535, y
 
     monkeypatch.setitem(
-        members.POOLS, "training", [members.ScratchMember("cnn", create_strided_network, Schedule(512, 8, 5e-3))]
+        members.POOLS,
+        "training",
+        [members.ScratchMember("cnn", create_strided_network, Schedule(512, 8, 5e-3, eps=0.02))],
     )
     published = load_tiny_model("cnn")
     published.fit_to_classes = True

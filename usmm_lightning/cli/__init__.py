@@ -7,7 +7,7 @@ from usmm_lightning.cli.arguments import LIGHTNING_COMMANDS, build_parser
 
 # The extra that installs each optional module.
 _EXTRAS = {"skimage": "demo", "transformers": "hf"} | dict.fromkeys(
-    ("captum", "charset_normalizer", "jinja2", "jsonargparse", "matplotlib", "tabulate"), "cli"
+    ("captum", "charset_normalizer", "imagecodecs", "jinja2", "jsonargparse", "matplotlib", "tabulate"), "cli"
 )
 
 

@@ -80,7 +80,8 @@ class ScratchMember:
         source = f"CNN, {'adversarially trained' if self.schedule.eps else 'trained from scratch'}"
         mean, std = data.scale_statistics(SCRATCH_MEAN, SCRATCH_STD)
         model = Classifier(network, mean, std, size, name=self.name, source=source)
-        return model, scale_schedule(self.schedule, size, 32)
+        schedule = replace(self.schedule, eps=self.schedule.eps * std / SCRATCH_STD)  # in units of the data's range
+        return model, scale_schedule(schedule, size, 32)
 
 
 Member = PretrainedMember | ScratchMember
