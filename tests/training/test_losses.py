@@ -60,6 +60,29 @@ def test_ignored_rows_do_not_count(loss):
     torch.testing.assert_close(loss(*logits, labels), loss(*logits[:, :3], labels[:3]))
 
 
+@each_loss
+@pytest.mark.parametrize("shape", [(6,), (6, 1)])
+@pytest.mark.parametrize("label_dtype", [torch.long, torch.float32, torch.bool])
+def test_a_single_logit_is_a_binary_head(loss, shape, label_dtype):
+    logits, labels = torch.randn(2, 6, 1), torch.arange(6) % 2
+    expected = TRANSCRIPTIONS[loss](*torch.cat([-logits / 2, logits / 2], 2), labels, 6)
+    torch.testing.assert_close(loss(*logits.view(2, *shape), labels.view(shape).to(label_dtype)), expected)
+
+
+def test_trades_takes_probabilities_for_a_single_logit():
+    logits, labels = torch.randn(6, 1), torch.rand(6, 1)
+    torch.testing.assert_close(trades_loss(logits, logits, labels), nn.BCEWithLogitsLoss()(logits, labels))
+
+
+@each_loss
+def test_a_class_masked_with_negative_infinity_does_not_count(loss):
+    logits, labels = torch.randn(2, 4, 4, requires_grad=True), torch.arange(4)
+    actual = loss(*nn.functional.pad(logits, (0, 1), value=-torch.inf), labels)
+    expected = TRANSCRIPTIONS[loss](*logits, labels, 6)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(torch.autograd.grad(actual, logits), torch.autograd.grad(expected, logits))
+
+
 def test_soft_labels_suit_trades_only():
     logits, labels = torch.randn(2, 3, 3), torch.arange(3)
     torch.testing.assert_close(trades_loss(*logits, torch.eye(3)), trades_loss(*logits, labels))
@@ -82,8 +105,8 @@ class PairedModule(Module):
         self.loss = loss
 
     def training_step(self, batch, batch_idx):
-        views = self.trainer.callbacks[0].adversarial_batch
-        return self.loss(self(views.clean), self(views.adversarial), views.labels)
+        mixed = self.trainer.callbacks[0].adversarial_batch
+        return self.loss(self(mixed.clean), self(mixed.adversarial), mixed.labels)
 
 
 def fit_weights(loss, batch_size, attack=None, **options):

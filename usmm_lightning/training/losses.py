@@ -1,5 +1,7 @@
 """Training losses on pairs of clean and adversarial logits."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,14 +13,26 @@ from usmm_lightning.utils.pixels import get_working_dtype
 MART_OFFSET = 1e-4
 
 
-def _compute_log_probabilities(clean_logits: Tensor, adversarial_logits: Tensor) -> tuple[Tensor, Tensor]:
-    if clean_logits.ndim != 2 or clean_logits.shape != adversarial_logits.shape:
+def _compute_log_probabilities(logits: Tensor) -> Tensor:
+    logits = logits.reshape(len(logits), -1)
+    logits = F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+    result = logits.log_softmax(1, dtype=get_working_dtype(logits.dtype))
+    # A masked class gets a negligible probability, since 0 * log(0) would be NaN.
+    return result.masked_fill(result.isneginf(), math.log(torch.finfo(result.dtype).tiny) / 2)
+
+
+def _convert_inputs(clean_logits: Tensor, adversarial_logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return both log-probabilities and the labels, with a single logit written as two classes."""
+    if clean_logits.ndim not in (1, 2) or clean_logits.shape != adversarial_logits.shape:
         raise ValueError(
-            "clean_logits and adversarial_logits must both be shaped (N, classes), got "
+            "clean_logits and adversarial_logits must both be shaped (N, classes) or (N,), got "
             f"{tuple(clean_logits.shape)} and {tuple(adversarial_logits.shape)}."
         )
-    dtype = get_working_dtype(clean_logits.dtype)
-    return clean_logits.log_softmax(1, dtype=dtype), adversarial_logits.log_softmax(1, dtype=dtype)
+    if clean_logits.shape[1:].numel() == 1 and labels.numel() == len(clean_logits):
+        labels = labels.flatten()
+        is_soft = labels.is_floating_point() and bool(labels.frac().any())
+        labels = torch.stack([1 - labels, labels], 1) if is_soft else labels.long()
+    return _compute_log_probabilities(clean_logits), _compute_log_probabilities(adversarial_logits), labels
 
 
 def _compute_divergence(clean: Tensor, adversarial: Tensor) -> Tensor:
@@ -37,7 +51,8 @@ def trades_loss(clean_logits: Tensor, adversarial_logits: Tensor, labels: Tensor
     """TRADES (Zhang et al., 2019): clean cross-entropy plus ``beta`` times KL(clean || adversarial).
 
     Args:
-        clean_logits: The output for the clean images, shaped (N, classes). It is not detached.
+        clean_logits: The output for the clean images, shaped (N, classes). It is not detached. A single logit is a
+            binary head, and a logit of -inf masks its class.
         adversarial_logits: The output for their adversarial examples.
         labels: Class indices or class probabilities. Rows labelled -100 are ignored.
         beta: The weight of the divergence.
@@ -55,7 +70,7 @@ def trades_loss(clean_logits: Tensor, adversarial_logits: Tensor, labels: Tensor
         >>> round(trades_loss(logits, logits, torch.tensor([0])).item(), 3)
         0.693
     """
-    clean, adversarial = _compute_log_probabilities(clean_logits, adversarial_logits)
+    clean, adversarial, labels = _convert_inputs(clean_logits, adversarial_logits, labels)
     losses = F.cross_entropy(clean, labels, reduction="none") + beta * _compute_divergence(clean, adversarial)
     return _average_labelled_rows(losses, labels)
 
@@ -64,7 +79,8 @@ def mart_loss(clean_logits: Tensor, adversarial_logits: Tensor, labels: Tensor, 
     """MART (Wang et al., 2020): boosted adversarial cross-entropy, plus a divergence weighted by clean error.
 
     Args:
-        clean_logits: The output for the clean images, shaped (N, classes). It is not detached.
+        clean_logits: The output for the clean images, shaped (N, classes). It is not detached. A single logit is a
+            binary head, and a logit of -inf masks its class.
         adversarial_logits: The output for their adversarial examples.
         labels: Class indices. Rows labelled -100 are ignored.
         beta: The weight of the divergence.
@@ -82,7 +98,7 @@ def mart_loss(clean_logits: Tensor, adversarial_logits: Tensor, labels: Tensor, 
         >>> round(mart_loss(logits, logits, torch.tensor([0])).item(), 3)
         1.386
     """
-    clean, adversarial = _compute_log_probabilities(clean_logits, adversarial_logits)
+    clean, adversarial, labels = _convert_inputs(clean_logits, adversarial_logits, labels)
     if labels.shape != clean.shape[:1] or labels.is_floating_point():
         raise ValueError(
             f"labels must be {len(clean)} class indices, got {labels.dtype} shaped {tuple(labels.shape)}. "
