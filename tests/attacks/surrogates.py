@@ -6,7 +6,7 @@ from timm.models.resnet import BasicBlock
 from timm.models.vision_transformer import Block
 from torch import nn
 
-from tests.support import randomize_statistics
+from tests.support import create_network, randomize_statistics
 
 
 class HybridNetwork(nn.Module):
@@ -25,10 +25,21 @@ class HybridNetwork(nn.Module):
         return self.head(self.blocks(tokens))
 
 
+def spread_logits(model):
+    """Give an untrained network logits as far apart as a trained one's, on which the default loss is cross-entropy."""
+    head = [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1]
+    head.bias.data += torch.linspace(-3, 3, len(head.bias))
+    return model
+
+
+def build_float64_network(seed=0):
+    return spread_logits(create_network(seed)).double()
+
+
 def build_seeded(factory, *arguments, seed=0, **options):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return randomize_statistics(factory(*arguments, **options)).eval()
+        return spread_logits(randomize_statistics(factory(*arguments, **options))).eval()
 
 
 def build_hybrid_network(seed=0, classes=4, channels=3, dropout=0.0):

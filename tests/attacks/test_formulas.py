@@ -5,9 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.optimize import brentq
 
 import usmm_lightning as U
-from tests.support import EPS, create_generator, create_images, create_network
+from tests.attacks.surrogates import build_float64_network
+from tests.support import EPS, create_generator, create_images
 from usmm_lightning.transforms.partners import PartnerPool
 
 STEPS = 4
@@ -15,7 +17,7 @@ STEPS = 4
 
 @pytest.fixture
 def model():
-    return create_network().double()
+    return build_float64_network()
 
 
 @pytest.fixture
@@ -160,7 +162,7 @@ def test_pgd(model, batch):
 
 
 def test_targeted_l2(model, batch):
-    (x, y), eps = batch, 0.5
+    x, y, eps = batch[0] / 2 + 0.25, batch[1], 0.5  # No pixel is clipped.
     actual = U.MIFGSM(steps=STEPS, norm="l2", eps=eps, step_size=0.2, targeted=True)(model, x, y)
     for clean, target, result in zip(x, y, actual, strict=True):
         z, velocity = clean, 0
@@ -172,6 +174,25 @@ def test_targeted_l2(model, batch):
         assert_equal(result, z)
 
 
+def test_an_l2_step_has_its_full_length_after_clipping(model, batch):
+    x, y = (2 * batch[0] - 0.5).clamp(0, 1), batch[1]
+    for clean, label, result in zip(x, y, U.FGSM(norm="l2", eps=2)(model, x, y), strict=True):
+        gradient = compute_loss_gradient(model, clean, label)
+        length = brentq(lambda t, z=clean, g=gradient: float(((z + t * g).clamp(0, 1) - z).norm()) - 2, 0, 1e9)
+        torch.testing.assert_close(result, (clean + length * gradient).clamp(0, 1))
+
+
+@pytest.mark.parametrize("name", ["fgsm", "mifgsm", "usmm", "strongtransfer", "randomnoise"])
+def test_l2_attacks_use_the_whole_budget_on_binary_images(name):
+    (x, y), head = create_images(4, (1, 16, 16)), torch.nn.Linear(256, 2)
+    result = U.make_attack(name, norm="l2", eps=4)(lambda z: head(z.flatten(1)), x.round(), y % 2)
+    assert (result - x.round()).flatten(1).norm(dim=1).tolist() == pytest.approx([4] * 4, rel=0.03)
+
+
+def test_an_l2_budget_beyond_the_pixel_range_reaches_the_corner(model, batch):
+    assert_equal(U.FGSM(norm="l2", eps=1000)(model, *batch), (U.FGSM()(model, *batch) > batch[0]).double())
+
+
 @pytest.mark.parametrize("name", ["FGSM", "MIFGSM"])
 def test_equals_torchattack(model, batch, name, torchattack):
     expected = getattr(torchattack, name)(model, device=torch.device("cpu"), eps=EPS)(*batch)
@@ -179,7 +200,7 @@ def test_equals_torchattack(model, batch, name, torchattack):
 
 
 def test_an_ensemble_attacks_the_mean_of_logits(batch):
-    a, b = create_network(1).double(), create_network(2).double()
+    a, b = build_float64_network(1), build_float64_network(2)
     expected = run_reference_loop(
         *batch, lambda z, label, *_: compute_loss_gradient(lambda v: (a(v) + b(v)) / 2, z, label)
     )

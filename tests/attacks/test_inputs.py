@@ -1,15 +1,17 @@
 """Unusual pixels, labels and models."""
 
 import copy
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from jsonargparse import ArgumentParser
 from torch import nn
 
 from tests.support import EPS, create_generator, create_images, create_network, normalise
-from usmm_lightning import MIFGSM, USM, USMM, Classifier, make_attack
+from usmm_lightning import MIFGSM, USM, USMM, Attack, Classifier, make_attack
 from usmm_lightning.utils.pixels import round_to_bit_depth
 
 ATTACK = USMM(steps=3)
@@ -65,6 +67,26 @@ def test_rounding_error_outside_the_range_is_accepted():
 def test_invalid_settings_fail_on_construction(options, message):
     with pytest.raises(ValueError, match=message):
         USMM(**options)
+
+
+def test_an_l2_attack_needs_its_own_budget():
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--attack", type=Attack)
+
+    def load_attack(arguments):
+        text = f"attack: {{class_path: usmm_lightning.MIFGSM, init_args: {{{arguments}}}}}"
+        return parser.instantiate(parser.parse_string(parser.dump(parser.parse_string(text)))).attack
+
+    for create in (lambda: MIFGSM(norm="l2"), lambda: replace(MIFGSM(), norm="l2"), lambda: load_attack("norm: l2")):
+        with pytest.raises(ValueError, match="requires eps"):
+            create()
+    for attack in (replace(MIFGSM(norm="l2", eps=16 / 255), steps=2), load_attack(f"norm: l2, eps: {EPS}")):
+        assert (attack.norm, attack.eps) == ("l2", EPS)
+    assert (
+        load_attack("steps: 2").settings()
+        == replace(MIFGSM(), steps=2).settings()
+        == MIFGSM(eps=EPS, steps=2).settings()
+    )
 
 
 def test_an_unknown_name_lists_the_known_ones():

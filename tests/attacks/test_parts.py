@@ -1,6 +1,7 @@
 """Losses, estimators and backward modifiers as arguments, and access to layers."""
 
 import re
+from collections import OrderedDict
 from functools import partial
 from pathlib import Path
 from threading import Lock
@@ -13,7 +14,7 @@ from jsonargparse import ArgumentParser
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.attacks.surrogates import build_hybrid_network, build_seeded
+from tests.attacks.surrogates import build_float64_network, build_hybrid_network, build_seeded
 from tests.attacks.test_formulas import STEPS, assert_equal, compute_loss_gradient, run_reference_loop
 from tests.support import EPS, create_generator, create_images, create_network
 from usmm_lightning import attacks as A
@@ -51,7 +52,7 @@ def compute_margin_loss(logits, label):
     ],
 )
 def test_losses_follow_their_formulas(batch, loss, formula, direction):
-    model = create_network().double()
+    model = build_float64_network()
 
     def estimate(z, label, *_):
         return direction * sum(
@@ -64,7 +65,7 @@ def test_losses_follow_their_formulas(batch, loss, formula, direction):
 
 
 def test_kl_loss_starts_from_a_random_point(batch):
-    (x, y), model = batch, create_network().double()
+    (x, y), model = batch, build_float64_network()
     clean, start = (
         model(x).softmax(1).detach(),
         x + 0.001 * torch.randn(x.shape, generator=create_generator(), dtype=x.dtype),
@@ -195,6 +196,13 @@ def test_the_default_layer_is_the_published_one_or_an_early_block():
     assert select_middle_layer(Classifier(build_torchvision_vit()), x) == "encoder.layers.encoder_layer_1"
 
 
+@pytest.mark.parametrize(("layer_count", "expected"), [(31, "features.15"), (19, "features.6")])
+def test_the_layer_of_vgg_16_is_not_used_in_a_shallower_network(layer_count, expected):
+    features = nn.Sequential(*(nn.Tanh() for _ in range(layer_count)))
+    model = Classifier(nn.Sequential(OrderedDict(features=features, head=nn.Flatten())))
+    assert select_middle_layer(model, create_images()[0]) == expected
+
+
 def test_attention_gradient_reaches_multihead_attention(batch):
     model = build_torchvision_vit()
 
@@ -250,13 +258,13 @@ def test_a_retried_step_keeps_the_memory_of_the_previous_one(batch):
 
 @pytest.mark.parametrize("defense", [JPEG(), BitDepth(), torch.round])
 def test_bpda_takes_the_gradient_at_the_defended_image(defense, batch):
-    model = create_network().double()
+    model = build_float64_network()
     expected = run_reference_loop(*batch, lambda z, label, *_: compute_loss_gradient(model, defense(z[None])[0], label))
     assert_equal(A.MIFGSM(steps=STEPS)(Classifier(model, defense=defense), *batch), expected)
 
 
 def test_eot_averages_independent_draws_and_leaves_the_global_state(batch):
-    network, defended = create_network().double(), []
+    network, defended = build_float64_network(), []
     network.register_forward_pre_hook(lambda _, arguments: defended.append(arguments[0].detach()))
     model, state = Classifier(network, defense=RandomResizePad(2)), torch.get_rng_state()
     first = A.FGSM()(model, *batch, generator=create_generator())

@@ -11,7 +11,7 @@ import torchvision
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import nn
 
-from tests.attacks.surrogates import build_seeded
+from tests.attacks.surrogates import build_float64_network, build_seeded
 from tests.attacks.test_formulas import STEPS, assert_equal, compute_loss_gradient, run_reference_loop
 from tests.support import EPS, create_generator, create_images, create_network
 from usmm_lightning import attacks as A
@@ -64,7 +64,7 @@ def run_gradient_loop(x, y, model, **options):
 
 
 def test_vmifgsm(run_case, record_draws):
-    (x, y, run), model, noise = run_case, create_network().double(), record_draws(A.VarianceTuningEstimator)
+    (x, y, run), model, noise = run_case, build_float64_network(), record_draws(A.VarianceTuningEstimator)
     actual, variance = run(A.VMIFGSM(steps=STEPS, samples=SAMPLES), model), {}
 
     def estimate(z, label, index, step):
@@ -80,7 +80,7 @@ def test_vmifgsm(run_case, record_draws):
 
 @pytest.mark.parametrize("direction", [1, -1])
 def test_pgn(run_case, record_draws, direction):
-    (x, y, run), model, noise = run_case, create_network().double(), record_draws(A.GradientNormPenaltyEstimator)
+    (x, y, run), model, noise = run_case, build_float64_network(), record_draws(A.GradientNormPenaltyEstimator)
     actual = run(A.PGN(steps=STEPS, samples=SAMPLES, balance=0.4, targeted=direction < 0), model)
 
     def estimate(z, label, index, step):
@@ -96,7 +96,7 @@ def test_pgn(run_case, record_draws, direction):
 
 
 def test_mef(run_case, record_draws):
-    (x, y, run), model, noise = run_case, create_network().double(), record_draws(A.FlatnessEstimator)
+    (x, y, run), model, noise = run_case, build_float64_network(), record_draws(A.FlatnessEstimator)
     actual, history = run(A.MEF(steps=STEPS, samples=SAMPLES), model), {}
 
     def estimate(z, label, index, step):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.attacks.surrogates import build_hybrid_network
+from tests.attacks.surrogates import build_float64_network, build_hybrid_network
 from tests.attacks.test_formulas import STEPS, assert_equal, compute_loss_gradient, run_reference_loop
 from tests.support import EPS, create_generator, create_images, create_network
 from usmm_lightning import Attack, Ensemble, ShiftRotate, SoftReLU, StrongTransfer
@@ -24,7 +24,7 @@ def run_softened(model, z, softness):
 @pytest.mark.parametrize(("direction", "momentum", "path_length"), [(1, 1, 2 * EPS), (-1, 0.6, 6 * EPS)])
 def test_an_ensemble_attack_follows_the_formula(monkeypatch, side, softness, direction, momentum, path_length):
     members, (x, y) = (
-        [create_network(1).double(), create_network(2).double()],
+        [build_float64_network(1), build_float64_network(2)],
         create_images(2, (3, side, side), dtype=torch.float64),
     )
     recorded, draw, warp = [], ShiftRotate.draw, ShiftRotate(reflect=True).transform
@@ -50,7 +50,7 @@ def test_an_ensemble_attack_follows_the_formula(monkeypatch, side, softness, dir
 
 @pytest.mark.parametrize("relu", [F.relu, nn.ReLU(inplace=True), torch.relu, torch.Tensor.relu_])
 def test_every_form_of_relu_is_softened(relu):
-    model, batch = create_network().double(), create_images(3, dtype=torch.float64)
+    model, batch = build_float64_network(), create_images(3, dtype=torch.float64)
 
     def estimate(z, label, *_):
         return compute_loss_gradient(lambda v: run_softened(model, v, 0.3), z, label)
@@ -98,7 +98,7 @@ def test_default_passes_are_the_rows_that_the_model_gets():
 
 
 def test_activation_checkpointing_changes_nothing():
-    attack, model, batch = StrongTransfer(steps=STEPS), create_network().double(), create_images(3, dtype=torch.float64)
+    attack, model, batch = StrongTransfer(steps=STEPS), build_float64_network(), create_images(3, dtype=torch.float64)
     assert_equal(attack(lambda z: checkpoint(model, z, use_reentrant=False), *batch), attack(model, *batch))
 
 

@@ -1,7 +1,11 @@
 """Our transforms in torchvision v2 pipelines, and v2 transforms in attacks."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
+from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -57,6 +61,14 @@ def test_each_transform_changes_a_uint8_image(transform):
     assert not torch.equal(result, IMAGE)
 
 
+@pytest.mark.parametrize("label", [np.int64(0), np.uint8(0), np.array([0]), np.array([1.0, 0.0]), 0.0, [0]])
+def test_a_pipeline_mixes_by_labels_of_any_numeric_type(label):
+    x, y = create_images(2)
+    result, returned_label = v2.Compose([T.MixMask().with_partners(x, y)])(x[0], label)
+    torch.testing.assert_close(result, ((0.5 + x[1]) * x[0]).clamp(0, 1))
+    assert np.array_equal(returned_label, label)
+
+
 def test_spatial_annotations_are_rejected():
     with pytest.raises(TypeError, match="Mask"):
         T.ShiftRotate()(IMAGE, tv_tensors.Mask(IMAGE[0]))
@@ -80,6 +92,24 @@ def test_v2_parameters_are_drawn_per_row_from_the_attack_generator():
     first = record_model_inputs(rotation, x, y)
     torch.rand(1)
     assert torch.equal(record_model_inputs(rotation, x, y), first)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        v1.RandomChoice([v1.RandomHorizontalFlip(1), v1.RandomVerticalFlip(1)]),
+        v1.Lambda(lambda x: x * np.random.rand()),
+    ],
+)
+def test_python_and_numpy_draws_follow_the_attack_generator(transform):
+    attack, results = Attack(transform=transform, copies=8, steps=1), []
+    for seed in (1, 2):
+        random.seed(seed)
+        np.random.seed(seed)
+        results.append(record_model_inputs(attack, *create_images(1)))
+        assert (random.random(), np.random.rand()) == (random.Random(seed).random(), np.random.RandomState(seed).rand())
+    assert torch.equal(*results)
+    assert len(results[0][0, 0].unique(dim=0)) > 1
 
 
 @pytest.mark.parametrize("transform", [v2.RandomPosterize(3, 1), v2.RandomEqualize(1), v2.RandAugment(), v2.AugMix()])

@@ -7,7 +7,15 @@ from usmm_lightning.attacks.backward import BackwardModifier, ModifierInputs, in
 from usmm_lightning.attacks.context import AttackContext
 from usmm_lightning.attacks.estimators import EstimatorInputs, GradientEstimator, NesterovEstimator, SmoothingEstimator
 from usmm_lightning.attacks.feature_losses import BlackBoxFeatureLoss, FeatureImportanceLoss
-from usmm_lightning.attacks.losses import CrossEntropyLoss, KLLoss, LogitLoss, Loss, LossInputs, MarginLoss
+from usmm_lightning.attacks.losses import (
+    AdaptiveLoss,
+    CrossEntropyLoss,
+    KLLoss,
+    LogitLoss,
+    Loss,
+    LossInputs,
+    MarginLoss,
+)
 from usmm_lightning.attacks.modifiers.activation import SiLUDerivative, SoftReLU
 from usmm_lightning.attacks.modifiers.attention import (
     AttentionDiversification,
@@ -85,6 +93,7 @@ __all__ = [
     "USM",
     "USMM",
     "VMIFGSM",
+    "AdaptiveLoss",
     "Admix",
     "Attack",
     "AttackContext",

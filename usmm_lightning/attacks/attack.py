@@ -13,9 +13,10 @@ from usmm_lightning.attacks.backward import BackwardModifier, ComposedModifier
 from usmm_lightning.attacks.context import AttackContext
 from usmm_lightning.attacks.description import describe_part
 from usmm_lightning.attacks.estimators import GradientEstimator
-from usmm_lightning.attacks.kernel import Kernel, list_members
+from usmm_lightning.attacks.kernel import Kernel
 from usmm_lightning.attacks.loop import run_steps
-from usmm_lightning.attacks.losses import CrossEntropyLoss, Loss, parse_loss
+from usmm_lightning.attacks.losses import AdaptiveLoss, Loss, parse_loss
+from usmm_lightning.attacks.members import list_members
 from usmm_lightning.attacks.step import Step, StepState
 from usmm_lightning.models.chunks import compute_logits, get_default_chunk_size
 from usmm_lightning.models.classifier import Classifier
@@ -23,12 +24,13 @@ from usmm_lightning.models.defenses import is_randomized
 from usmm_lightning.models.state import eval_mode
 from usmm_lightning.transforms import Compose, Transform
 from usmm_lightning.transforms.partners import PartnerPool, Partners, match_partners
-from usmm_lightning.transforms.random_source import RandomSource
-from usmm_lightning.transforms.seeding import SEED_COUNT, seed_torch_generators
+from usmm_lightning.transforms.random_source import SEED_COUNT, RandomSource
 from usmm_lightning.utils.labels import IGNORE_INDEX, to_classes
 from usmm_lightning.utils.modules import Function
 from usmm_lightning.utils.pixels import cast_within_budget, check_count, parse_fraction, to_pixels
+from usmm_lightning.utils.randomness import seed_global_generators
 
+DEFAULT_EPS = 16 / 255
 MAX_COPIES = 100_000  # Each step allocates indices and draws for all copies at once.
 MIN_EOT_COPIES = 10
 RANDOM_START_SIGMA = 0.001
@@ -43,7 +45,7 @@ def _isolate_defense_draws(model: Classifier, random: RandomSource) -> AbstractC
     """A randomised defense draws from the global generators, which an attack must neither depend on nor advance."""
     if not _list_defenses(model):
         return nullcontext()
-    return seed_torch_generators(int(random.draw_shared_uniform() * SEED_COUNT), random.device)
+    return seed_global_generators(int(random.draw_shared_uniform() * SEED_COUNT), random.device)
 
 
 class AttackParts:
@@ -56,7 +58,7 @@ class AttackParts:
         return []
 
     def build_loss(self) -> Loss:
-        return CrossEntropyLoss()
+        return AdaptiveLoss()
 
     def build_estimator(self) -> GradientEstimator:
         return GradientEstimator()
@@ -75,7 +77,8 @@ class Attack(AttackParts):
 
     Args:
         transform: Makes the copies: one of ours, or one of torchvision's. It follows a preset's own transforms.
-        eps: The budget in pixel units, as a number or a fraction such as ``"16/255"``.
+        eps: The budget in pixel units, as a number or a fraction such as ``"8/255"``. It is 16/255 by default, and
+            required with ``norm="l2"``.
         steps: The number of steps.
         step_size: The length of a step; ``eps / steps`` by default.
         momentum: The decay of the running sum of normalised gradients.
@@ -84,13 +87,13 @@ class Attack(AttackParts):
         chunk_size: The most rows per model call; chosen for the device and image size by default.
         copies: Copies per image and step; the transform's own number by default. Fewer rotate through them.
             Against a randomised defense the default is at least 10, each with its own draw of the defense (EOT).
-        loss: ``"cross_entropy"``, ``"logit"``, ``"margin"``, ``"kl"``, a ``Loss``, or a ``(logits, labels)`` function
-            that returns the value to maximise for each row. It replaces a preset's own loss.
+        loss: ``"adaptive"``, ``"cross_entropy"``, ``"logit"``, ``"margin"``, ``"kl"``, a ``Loss``, or a
+            ``(logits, labels)`` function that returns the value to maximise for each row. It replaces a preset's own.
         estimator: Computes a step's gradient. It replaces a preset's own estimator.
         backward: One or more backward modifiers. They are added to a preset's own.
 
     Raises:
-        ValueError: If a setting is out of range, such as an ``eps`` in 8-bit levels.
+        ValueError: If a setting is out of range, such as an ``eps`` in 8-bit levels, or an L2 attack has no ``eps``.
         TypeError: If a part is not an instance of its base class.
 
     Example:
@@ -103,7 +106,7 @@ class Attack(AttackParts):
     """
 
     transform: Transform | torch.nn.Module | None = None
-    eps: float | str = 16 / 255
+    eps: float | str = None  # type: ignore[assignment]  # It is a number after __post_init__.
     steps: int = 10
     step_size: float | str | None = None
     momentum: float = 1.0
@@ -118,7 +121,13 @@ class Attack(AttackParts):
     def __post_init__(self) -> None:
         if self.norm not in ("linf", "l2"):
             raise ValueError(f"norm must be 'linf' or 'l2', got {self.norm!r}.")
-        self.eps = parse_fraction(self.eps, "eps")
+        # The test is of identity: dataclasses.replace passes the default on, whereas a user's 16 / 255 is a new object.
+        if self.norm == "l2" and (self.eps is None or self.eps is DEFAULT_EPS):
+            raise ValueError(
+                "norm='l2' requires eps, because the default of 16/255 is an L-infinity budget. Common L2 budgets are "
+                "0.5 at 32 x 32 pixels and 3 at 224 x 224."
+            )
+        self.eps = DEFAULT_EPS if self.eps is None else parse_fraction(self.eps, "eps")
         self.step_size = None if self.step_size is None else parse_fraction(self.step_size, "step_size")
         for name, size in (("eps", self.eps), ("step_size", self.step_size or 0)):
             if self.norm == "linf" and size >= 1:

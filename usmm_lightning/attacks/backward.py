@@ -141,6 +141,11 @@ def scale_gradient(x: Tensor, factor: float) -> Tensor:
     return map_gradient(x, lambda gradient: gradient * factor)
 
 
+def _requires_gradient(*arguments: Any) -> bool:
+    # Not only the first: a learned query is a constant in a frozen model, while its keys depend on the image.
+    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in arguments)
+
+
 class _InterceptionMode(TorchFunctionMode):
     def __init__(self, handlers: Mapping[Any, Callable[..., Any]]) -> None:
         super().__init__()
@@ -148,7 +153,7 @@ class _InterceptionMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in self.handlers and args and getattr(args[0], "requires_grad", False) and torch.is_grad_enabled():
+        if func in self.handlers and args and _requires_gradient(*args, *kwargs.values()):
             result = self.handlers[func](func, *args, **kwargs)
             if result is not NotImplemented:
                 self.has_fired = True
@@ -158,7 +163,7 @@ class _InterceptionMode(TorchFunctionMode):
 
 @contextmanager
 def intercept_functions(handlers: Mapping[Any, Callable[..., Any]], required: str | None = None) -> Iterator[None]:
-    """Route calls of torch functions whose first argument requires a gradient to ``handler(function, *arguments)``.
+    """Route calls of torch functions that have a differentiable argument to ``handler(function, *arguments)``.
 
     Args:
         handlers: A handler for each function. It returns ``NotImplemented`` to leave a call unchanged.

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from usmm_lightning.attacks.context import AttackContext
-from usmm_lightning.attacks.losses import CrossEntropyLoss, LogitLoss, Loss, LossInputs
+from usmm_lightning.attacks.losses import AdaptiveLoss, LogitLoss, Loss, LossInputs
+from usmm_lightning.attacks.members import compute_search_logits
 from usmm_lightning.models import Classifier
 from usmm_lightning.models.features import capture_features, match_layer_names, trace_layers
 from usmm_lightning.utils.labels import check_labels
 from usmm_lightning.utils.pixels import check_count, compute_norms, parse_fraction
 
-# The layers that the published attacks use on ResNet, Inception-v3 and VGG-16.
-PUBLISHED_LAYERS = ("layer2", "Mixed_5b", "features.15")
+# The layers that the published attacks use on ResNet, Inception-v3 and VGG-16. Other networks have layers of the same
+# names at other depths, so each is paired with a late layer that identifies the architecture.
+PUBLISHED_LAYERS = {"layer2": "layer3", "Mixed_5b": "Mixed_7c", "features.15": "features.30"}
 REFERENCE_VALUE_COUNT = 3 * 224 * 224
 
 
@@ -24,8 +26,8 @@ def select_middle_layer(model: Classifier, x: Tensor) -> str:
     names = [name for name, output in outputs.items() if output.ndim > 2] or list(outputs)
     if not names:
         raise ValueError(f"{model.name} has no layer to read features from. Pass an nn.Module, not a function.")
-    for published in PUBLISHED_LAYERS:
-        if len(matches := match_layer_names(names, published)) == 1:
+    for published, late in PUBLISHED_LAYERS.items():
+        if len(matches := match_layer_names(names, published)) == 1 and match_layer_names(names, late):
             return matches[0]
     # Blocks are the outermost numbered modules. A layer inside one would be bypassed by its skip connection.
     numbered = [name for name in names if name[-1].isdigit()]
@@ -58,17 +60,17 @@ class WeightedFeatureLoss(Loss):
         raise NotImplementedError
 
     def compute_sample_gradient(self, context: AttackContext, points: Tensor, layer: str | None) -> Tensor:
-        """Return the label logit's gradient at ``layer`` or, with None, cross-entropy's direction at the input."""
+        """Return the label logit's gradient at ``layer`` or, with None, the default loss's direction at the input."""
         gradients = []
         for chunk, labels in zip(*(v.split(context.chunk_size) for v in (points, context.labels)), strict=True):
             source = chunk.detach().requires_grad_()
             with capture_features(context.model, source, [layer] if layer else []) as features:
-                logits = context.model(source.clone())
+                logits = compute_search_logits(context.model, source.clone())
             check_labels(labels, logits.shape[1], context.model.name)
             inputs = LossInputs(logits, labels, labels)
             if layer:
                 _check_rows(features[layer], len(source), layer)
-            value = -LogitLoss().compute(inputs, None) if layer else CrossEntropyLoss().factorize(inputs, None)[0]
+            value = -LogitLoss().compute(inputs, None) if layer else AdaptiveLoss().factorize(inputs, None)[0]
             gradients.append(torch.autograd.grad(value.sum(), features[layer] if layer else source)[0])
         return torch.cat(gradients).to(points.dtype)
 

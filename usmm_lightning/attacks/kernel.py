@@ -9,18 +9,12 @@ from torch import Tensor
 from usmm_lightning.attacks.backward import BackwardModifier, ModifierInputs
 from usmm_lightning.attacks.context import AttackContext
 from usmm_lightning.attacks.losses import Loss, LossInputs
-from usmm_lightning.models import Classifier, Ensemble
+from usmm_lightning.attacks.members import Member, compute_search_logits
+from usmm_lightning.models import Classifier
 from usmm_lightning.models.chunks import iterate_chunks
 from usmm_lightning.models.features import capture_features
 from usmm_lightning.transforms import Draws, Rows, Transform
 from usmm_lightning.utils.pixels import compute_norms
-
-
-class Member(NamedTuple):
-    """A model whose gradient is computed separately, and the weight of that gradient."""
-
-    model: Classifier
-    weight: float
 
 
 class MemberState(NamedTuple):
@@ -32,18 +26,6 @@ class MemberState(NamedTuple):
 
 
 KernelState = tuple[MemberState, ...]
-
-
-def list_members(model: Classifier, separate_all: bool = False) -> tuple[Member, ...]:
-    """Return the models to differentiate. ``separate_all`` also splits ensembles that average logits."""
-    if not isinstance(model, Ensemble) or not (separate_all or model.reduction == "gradients"):
-        return (Member(model, 1.0),)
-    return tuple(
-        Member(member.model, member.weight * weight)
-        for child, weight in zip(model.members, model.weights, strict=True)
-        if weight
-        for member in list_members(child, separate_all)
-    )
 
 
 def normalize_gradient(gradient: Tensor) -> Tensor:
@@ -114,7 +96,7 @@ class Kernel:
             self.backward.apply(ModifierInputs(model, copy, draws["backward"], state.backward, state.memory)),
             capture_features(model, copy, self.loss.get_layer_names(state.loss)) as features,
         ):
-            logits = model(copy)
+            logits = compute_search_logits(model, copy)
         # Attack rejects out-of-range labels after the first step; until then they must not cause a device assertion.
         row_labels = labels[image].clamp_(0, logits.shape[1] - 1)
         value, weight = self.loss.factorize(LossInputs(logits, row_labels, image, features), state.loss)

@@ -10,10 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from usmm_lightning.attacks.context import AttackContext
+from usmm_lightning.attacks.graph import has_cosine_head
 from usmm_lightning.models.chunks import compute_logits
 from usmm_lightning.utils.pixels import parse_fraction
 
 MIN_MARGIN = 1e-3  # Tied logits would otherwise be divided by zero.
+BOUNDED_RANGE = 2.0  # Of cosines, and of the outputs of tanh.
+MAX_LOGIT_GAP = 50.0  # Between the largest and the third largest logit of a trained network, on a clean image.
 
 
 class LossInputs(NamedTuple):
@@ -81,7 +84,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class CrossEntropyLoss(Loss):
-    """Cross-entropy, with a gradient that does not vanish when the softmax saturates.
+    """Plain cross-entropy, with a gradient that does not vanish when the softmax saturates.
 
     Args:
         temperature: The divisor of the logits.
@@ -105,18 +108,67 @@ class CrossEntropyLoss(Loss):
     def compute(self, inputs: LossInputs, state: Any) -> Tensor:
         return F.cross_entropy(self._scale_logits(inputs.logits), inputs.labels, reduction="none")
 
+    def _compute_factors(self, logits: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the share of each other class in the gradient, and the gradient's weight."""
+        logits = self._scale_logits(logits.detach())
+        other_logits = logits.scatter(1, label, -math.inf)
+        log_weight = F.logsigmoid(other_logits.logsumexp(1) - logits.gather(1, label)[:, 0])
+        # Denormal entries would slow the backward pass many times over on a CPU.
+        shares = F.threshold(other_logits.softmax(1), 1e-20, 0.0)
+        return shares, log_weight.clamp(min=math.log(torch.finfo(logits.dtype).tiny) / 2).exp()
+
     @override
     def factorize(self, inputs: LossInputs, state: Any) -> tuple[Tensor, Tensor]:
         # softmax - onehot is a direction of order one times 1 - p(label). Only the direction is backpropagated, so
         # nothing underflows in low precision, and the weight has a lower bound.
-        scaled_logits, label = self._scale_logits(inputs.logits), inputs.labels[:, None]
-        logits = scaled_logits.detach()
-        other_logits = logits.scatter(1, label, -math.inf)
-        log_weight = F.logsigmoid(other_logits.logsumexp(1) - logits.gather(1, label)[:, 0])
-        # Denormal entries would slow the backward pass many times over on a CPU.
-        direction = F.threshold(other_logits.softmax(1), 1e-20, 0.0).scatter_(1, label, -1.0)
-        weight = log_weight.clamp(min=math.log(torch.finfo(logits.dtype).tiny) / 2).exp()
-        return (scaled_logits * direction).sum(1), weight
+        label = inputs.labels[:, None]
+        shares, weight = self._compute_factors(inputs.logits, label)
+        return (self._scale_logits(inputs.logits) * shares.scatter_(1, label, -1.0)).sum(1), weight
+
+
+def _has_unusual_scale(scores: Tensor) -> Tensor:
+    """Return, for each row, whether its scores are cosines, or too small or too large for a trained network."""
+    if has_cosine_head(scores):  # At a scale of 10 or 30, only the graph distinguishes them from logits.
+        return torch.ones(len(scores), dtype=torch.bool, device=scores.device)
+    scores, class_count = scores.detach(), scores.shape[1]
+    largest = scores.topk(min(3, class_count)).values
+    is_sharp = largest[:, 0] - largest[:, -1] > MAX_LOGIT_GAP
+    if class_count <= 2:  # A flat softmax has no other classes to confuse.
+        return is_sharp
+    # Within a range of log(classes - 1), no class can reach a probability of one half.
+    score_range = largest[:, 0] - scores.nan_to_num(neginf=math.inf).amin(1)
+    return is_sharp | (score_range <= max(BOUNDED_RANGE, math.log(class_count - 1)))
+
+
+@dataclass(frozen=True)
+class AdaptiveLoss(CrossEntropyLoss):
+    """The default loss: cross-entropy on logits of ordinary scale, and the margin on any other scores.
+
+    On cosines or on small scores, cross-entropy moves an image towards all other classes alike, not the nearest. On
+    huge scores, one copy outweighs all others. Such a row gets the largest other score minus the label's (Carlini and
+    Wagner, 2017), whose direction does not depend on the scale.
+
+    Args:
+        temperature: The divisor of the logits in cross-entropy.
+
+    Example:
+        >>> from usmm_lightning.attacks import MIFGSM, AdaptiveLoss
+        >>> MIFGSM(loss=AdaptiveLoss(temperature=2)).passes
+        10
+    """
+
+    @override
+    def _compute_factors(self, logits: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+        shares, weight = super()._compute_factors(logits, label)
+        is_unusual = _has_unusual_scale(logits)
+        nearest = logits.detach().scatter(1, label, -math.inf).argmax(1, keepdim=True)
+        margin_shares = torch.zeros_like(shares).scatter_(1, nearest, 1.0)
+        return torch.where(is_unusual[:, None], margin_shares, shares), weight.masked_fill_(is_unusual, 1.0)
+
+    @override
+    def compute(self, inputs: LossInputs, state: Any) -> Tensor:
+        is_unusual = _has_unusual_scale(inputs.logits)
+        return torch.where(is_unusual, self.factorize(inputs, state)[0], super().compute(inputs, state))
 
 
 @dataclass(frozen=True)
@@ -194,6 +246,7 @@ class FunctionLoss(Loss):
 
 
 LOSSES: dict[str, type[Loss]] = {
+    "adaptive": AdaptiveLoss,
     "cross_entropy": CrossEntropyLoss,
     "logit": LogitLoss,
     "margin": MarginLoss,

@@ -11,6 +11,22 @@ from usmm_lightning.attacks.kernel import Kernel, KernelState
 from usmm_lightning.transforms import Draws
 from usmm_lightning.utils.pixels import compute_norms
 
+NEWTON_ITERATIONS = 5
+
+
+def step_within_range(x: Tensor, direction: Tensor, length: float) -> Tensor:
+    """Return clip(x + t * direction), with each image's t such that the clipped step has an L2 norm of ``length``."""
+    unit = direction / compute_norms(direction, 2).clamp(min=torch.finfo(x.dtype).tiny)
+    squares, limits = unit.square(), torch.where(unit > 0, 1 - x, x).square_()
+    # The squared norm is concave and piecewise linear in t^2, so Newton's method approaches it from below.
+    squared_t = x.new_full((len(x), 1, 1, 1), length**2)
+    for _ in range(NEWTON_ITERATIONS):
+        unclipped = squares * squared_t
+        slope = torch.where(unclipped < limits, squares, 0).sum((1, 2, 3), keepdim=True)
+        shortfall = length**2 - unclipped.clamp_(max=limits).sum((1, 2, 3), keepdim=True)
+        squared_t = squared_t + shortfall.clamp(min=0) / slope.clamp(min=torch.finfo(x.dtype).eps)
+    return x.addcmul(unit, squared_t.sqrt()).clamp_(0, 1)
+
 
 class StepInputs(NamedTuple):
     """What a step reads. ``kernel_draws`` has an entry for each kernel call, and in it one for each member."""
@@ -67,9 +83,7 @@ class Step:
         if self.norm == "linf":
             point = velocity.sign().mul_(self.step_size).add_(state.adversarial)
         else:
-            point = state.adversarial.addcdiv(
-                velocity, compute_norms(velocity, 2).clamp(min=tiny), value=self.step_size
-            )
+            point = step_within_range(state.adversarial, velocity, self.step_size)
         return StepState(self.project(point, inputs.clean), velocity, valid_steps, estimator_state, kernel_state)
 
     def project(self, point: Tensor, clean: Tensor) -> Tensor:

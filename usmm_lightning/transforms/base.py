@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from usmm_lightning.models.defenses import apply_defense
 from usmm_lightning.transforms.partners import PartnerPool, Partners
-from usmm_lightning.transforms.random_source import RandomSource
+from usmm_lightning.transforms.random_source import SEED_COUNT, RandomSource
 from usmm_lightning.transforms.rows import Draws, Rows
 from usmm_lightning.transforms.samples import apply_to_inputs
-from usmm_lightning.transforms.seeding import SEED_COUNT, seed_torch_generators
 from usmm_lightning.utils.labels import to_classes
 from usmm_lightning.utils.pixels import cast_within_budget, check_count, to_pixels
+from usmm_lightning.utils.randomness import seed_global_generators
 
 
 def broadcast_per_row(values: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ class Transform(nn.Module):
 
 
 class ModuleTransform(Transform):
-    """Adapts a torchvision v2 transform, or any pixels-to-pixels module, for use inside an attack.
+    """Adapts a torchvision transform, or any pixels-to-pixels module, for use inside an attack.
 
     The module runs once per row, under that row's seed, so rows get independent and reproducible parameters. Where its
     gradient is missing or zero, the identity is used.
@@ -139,7 +139,7 @@ class ModuleTransform(Transform):
     def transform(self, x: Tensor, draws: Draws) -> Tensor:
         results = []
         for row, seed in zip(x.split(1), draws["seed"].tolist(), strict=True):
-            with seed_torch_generators(seed, x.device):
+            with seed_global_generators(seed, x.device):
                 results.append(apply_defense(self.module, row))
         if len(shapes := {tuple(result.shape[1:]) for result in results}) > 1:
             raise ValueError(f"{self.module} must return images of one size, got {sorted(shapes)}. Append a resize.")

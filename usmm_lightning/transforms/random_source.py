@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 BLOCK_SIZE = 1024
+SEED_COUNT = 2**24  # As many as a float32 uniform draw distinguishes.
 
 
 class RandomSource:
@@ -57,7 +58,8 @@ class PerImageRandomSource(RandomSource):
 
     @override
     def draw_normal(self, *shape: int) -> Tensor:
-        return torch.special.ndtri(self.draw_uniform(*shape).clamp(min=torch.finfo(self.dtype).eps / 4))  # type: ignore[no-any-return]
+        uniform = self.draw_uniform(*shape).clamp(min=torch.finfo(self.dtype).eps / 4)
+        return (2 * uniform - 1).erfinv_().mul_(math.sqrt(2))  # special.ndtri has no MPS kernel.
 
     @override
     def draw_copy_offsets(self, copies: int) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from traceback import walk_stack
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -26,6 +27,14 @@ def _is_called_by_container() -> bool:
 
 def _is_tv_tensor(value: Any) -> bool:
     return type(value).__module__.startswith("torchvision.tv_tensors")
+
+
+def _is_label(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_label, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.ndim <= 2 and value.dtype.kind in "biuf"
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.ndim <= 2)
 
 
 def _apply_to_image(function: Callable[[Tensor, Tensor | None], Tensor], image: Any, label: Any) -> Any:
@@ -58,8 +67,7 @@ def _apply_to_sample(function: Callable[[Tensor, Tensor | None], Tensor], sample
         label = next((value for key, value in sample.items() if str(key).lower().startswith(("label", "target"))), None)
     else:
         label = sample[1] if isinstance(sample, tuple | list) and len(sample) > 1 else None
-    is_label = isinstance(label, int) or (isinstance(label, Tensor) and label.ndim <= 2)
-    leaves[indices[0]] = _apply_to_image(function, leaves[indices[0]], label if is_label else None)
+    leaves[indices[0]] = _apply_to_image(function, leaves[indices[0]], label if _is_label(label) else None)
     return tree_unflatten(leaves, structure)
 
 

@@ -34,7 +34,8 @@ def _sample_by_gather(x: Tensor, source_y: Tensor, source_x: Tensor, reflect: bo
 
 def sample(x: Tensor, source_y: Tensor, source_x: Tensor, reflect: bool = False) -> Tensor:
     """Read ``x`` bilinearly at positions shaped (rows, H, W). Outside it is black, or with ``reflect`` its mirror."""
-    if x.is_cuda and torch.are_deterministic_algorithms_enabled():  # grid_sample's backward pass would raise.
+    # grid_sample's backward pass is not deterministic on CUDA, and only recent versions of torch have it for MPS.
+    if x.is_mps or (x.is_cuda and torch.are_deterministic_algorithms_enabled()):
         return _sample_by_gather(x, source_y, source_x, reflect)
     height, width = x.shape[2:]
     grid = torch.stack(

@@ -1,7 +1,7 @@
 """Modifiers for transformers. They intercept torch's attention functions, so fused attention does not bypass them."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -9,7 +9,7 @@ from typing import Any, override
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from usmm_lightning.attacks.backward import (
     BackwardModifier,
@@ -19,6 +19,7 @@ from usmm_lightning.attacks.backward import (
     scale_gradient,
 )
 from usmm_lightning.attacks.context import AttackContext
+from usmm_lightning.attacks.modifiers.mixing import is_linear_layer
 from usmm_lightning.models.features import get_layers, hook_layers, match_layer_names, run_probe, trace_layers
 from usmm_lightning.transforms import Draws, Rows
 from usmm_lightning.transforms.rows import Lookup
@@ -61,10 +62,12 @@ def _edit_attention_weights(edit: Edit) -> AbstractContextManager[None]:
     return intercept_functions({**handlers, **fused_handler}, "attention weights")
 
 
-def _find_block_layers(names: Iterable[str], suffix: str) -> list[str]:
-    if matches := match_layer_names(names, suffix):
+def _find_block_layers(names: Collection[str], *suffixes: str) -> list[str]:
+    if matches := [name for suffix in suffixes for name in match_layer_names(names, suffix)]:
         return matches
-    raise ValueError(f"The surrogate has no layer named {suffix!r}. This attack needs timm's transformer block layout.")
+    raise ValueError(
+        f"The surrogate has no layer named {suffixes[0]!r}. This attack needs timm's transformer block layout."
+    )
 
 
 @dataclass(frozen=True)
@@ -111,11 +114,17 @@ def _zero_extreme_weights(factor: float, gradient: Tensor) -> Tensor:
     return gradient * (kept_rows[..., None] & kept_columns[..., None, :]) * factor
 
 
-def _zero_extreme_tokens(factor: float, gradient: Tensor) -> Tensor:
-    tokens = gradient.flatten(1, -2)
+def _zero_extreme_tokens(factor: float, channel_dim: int, gradient: Tensor) -> Tensor:
+    channels_last = gradient.movedim(channel_dim, -1)
+    tokens = channels_last.flatten(1, -2)
     index = torch.arange(tokens.shape[1], device=tokens.device)[:, None]
     kept = (index != tokens.argmax(1, keepdim=True)) & (index != tokens.argmin(1, keepdim=True))
-    return (tokens * kept * factor).reshape(gradient.shape)
+    return (tokens * kept * factor).reshape(channels_last.shape).movedim(-1, channel_dim)
+
+
+def _build_token_edit(layer: nn.Module, factor: float) -> Edit:
+    channel_dim = -1 if any(map(is_linear_layer, layer.modules())) else 1  # Otherwise it is convolutional.
+    return partial(map_gradient, function=partial(_zero_extreme_tokens, factor, channel_dim))
 
 
 @dataclass(frozen=True)
@@ -124,7 +133,7 @@ class TokenGradientRegularization(BackwardModifier):
 
     Args:
         attention_factor: For attention weights, where each head loses the rows and columns of its extrema.
-        qkv_factor: For the output of each ``qkv`` layer, where each channel loses its two extreme tokens.
+        qkv_factor: For the queries, keys and values, where each channel loses its two extreme tokens.
         mlp_factor: For the output of each ``mlp`` layer, likewise.
 
     Example:
@@ -142,16 +151,31 @@ class TokenGradientRegularization(BackwardModifier):
             parse_fraction(value, name)
 
     @override
+    def initialize(self, context: AttackContext) -> set[str]:
+        """Return the names of the layers that are called."""
+        return set(trace_layers(context.model, context.x))
+
+    @override
     @contextmanager
     def apply(self, inputs: ModifierInputs) -> Iterator[None]:
         layers = get_layers(inputs.model, inputs.x)
-        hooks = {
-            name: partial(map_gradient, function=partial(_zero_extreme_tokens, factor))
-            for suffix, factor in (("qkv", self.qkv_factor), ("mlp", self.mlp_factor))
-            for name in _find_block_layers(layers, suffix)
-        }
-        edit = partial(map_gradient, function=partial(_zero_extreme_weights, self.attention_factor))
-        with hook_layers(inputs.model, inputs.x, hooks), _edit_attention_weights(edit):
+        projections = _find_block_layers(layers, "qkv", "q_proj", "k_proj", "v_proj")
+        hooks = {name: _build_token_edit(layers[name], self.qkv_factor) for name in projections}
+        # BEiT, EVA-02 and Swin-v2 do not call their qkv layer, but pass its weight to F.linear.
+        edits_by_weight = {id(layers[name].weight): hooks.pop(name) for name in projections if name not in inputs.state}
+        hooks |= {name: _build_token_edit(layers[name], self.mlp_factor) for name in _find_block_layers(layers, "mlp")}
+
+        def handle_linear(function: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+            edit = edits_by_weight.get(id(weight))
+            return edit(function(x, weight, bias)) if edit else NotImplemented
+
+        with (
+            hook_layers(inputs.model, inputs.x, hooks),
+            intercept_functions({F.linear: handle_linear}, "qkv") if edits_by_weight else nullcontext(),
+            _edit_attention_weights(
+                partial(map_gradient, function=partial(_zero_extreme_weights, self.attention_factor))
+            ),
+        ):
             yield
 
 

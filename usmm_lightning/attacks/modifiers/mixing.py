@@ -1,15 +1,17 @@
 """Mixing of clean images' features into the forward pass."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, override
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from usmm_lightning.attacks.backward import BackwardModifier, ModifierInputs
 from usmm_lightning.attacks.context import AttackContext
+from usmm_lightning.models import Classifier
 from usmm_lightning.models.features import capture_features, get_layers, hook_layers, trace_layers
 from usmm_lightning.transforms import Draws, Rows
 from usmm_lightning.utils.pixels import check_count
@@ -18,10 +20,29 @@ MIN_DOWNSAMPLING = 4
 
 
 class _CleanFeatures(NamedTuple):
-    """Each tensor is shaped (images, *the layer's output for one image), since some layers split an image up."""
+    """One layer's stored outputs.
 
-    convolutional: dict[str, Tensor]
-    linear: dict[str, Tensor]
+    Attributes:
+        table: Shaped (images, *one image's output), since some layers split an image up. ``row_dim`` is moved first.
+        row_dim: The dimension of the layer's output that grows with the batch; 1 in a sequence-first transformer.
+        channel_dim: The dimension of ``table`` that holds the channels.
+    """
+
+    table: Tensor
+    row_dim: int
+    channel_dim: int
+
+
+def is_linear_layer(layer: nn.Module) -> bool:
+    """Frozen layers have other types, but the same attributes."""
+    return hasattr(layer, "out_features") and hasattr(layer, "weight")
+
+
+def _capture_outputs(model: Classifier, images: Tensor, names: Iterable[str]) -> dict[str, Tensor]:
+    images = images.detach().requires_grad_().clone()
+    with capture_features(model, images, names) as features:
+        model(images)
+    return {name: value.detach() for name, value in features.items()}
 
 
 @dataclass(frozen=True)
@@ -57,12 +78,11 @@ class CleanFeatureMixup(BackwardModifier):
         return True
 
     @override
-    def initialize(self, context: AttackContext) -> _CleanFeatures:
+    def initialize(self, context: AttackContext) -> dict[str, _CleanFeatures]:
         model, pool = context.model, context.x if context.partner_images is None else context.partner_images
         layers, outputs = get_layers(model, pool), trace_layers(model, pool)
         max_width = (model.size or pool.shape[2:])[1] / MIN_DOWNSAMPLING
-        # Frozen layers have other types, but the same attributes.
-        linear = [name for name in outputs if hasattr(layers[name], "out_features")]
+        linear = [name for name in outputs if is_linear_layer(layers[name])]
         convolutional = [
             name
             for name, output in outputs.items()
@@ -70,41 +90,49 @@ class CleanFeatureMixup(BackwardModifier):
             and output.ndim == 4
             and output.shape[3] <= max_width
         ]
-        if not linear + convolutional:
+        pair_outputs = _capture_outputs(model, pool[:1].expand(2, -1, -1, -1), convolutional + linear)
+        row_dims = {  # A layer that computes a position bias has none.
+            name: dim
+            for name in convolutional + linear
+            for dim, size in enumerate(outputs[name].shape)
+            if pair_outputs[name].shape[dim] == 2 * size
+        }
+        if not row_dims:
             raise ValueError(f"{model.name} has no linear or convolutional layer whose features can be mixed.")
-        stored, image_count = [], min(self.pool_size, len(pool))
-        for index in range(image_count):
-            image = pool[index * len(pool) // image_count, None].detach().requires_grad_().clone()
-            with capture_features(model, image, linear + convolutional) as features:
-                model(image)
-            stored.append({name: value.detach() for name, value in features.items()})
-        return _CleanFeatures(
-            *({name: torch.stack([row[name] for row in stored]) for name in names} for names in (convolutional, linear))
-        )
+        image_count = min(self.pool_size, len(pool))
+        stored = [
+            _capture_outputs(model, pool[i * len(pool) // image_count, None], row_dims) for i in range(image_count)
+        ]
+        return {
+            name: _CleanFeatures(
+                torch.stack([image[name].movedim(dim, 0) for image in stored]), dim, 2 if name in convolutional else -1
+            )
+            for name, dim in row_dims.items()
+        }
 
     @override
-    def draw(self, rows: Rows, state: _CleanFeatures) -> Draws:
-        tables = state.convolutional | state.linear
-        channel_counts = [table.shape[2 if name in state.convolutional else -1] for name, table in tables.items()]
-        is_mixed = rows.uniform(len(tables)) < self.probability
-        partner = rows.integers(len(next(iter(tables.values()))), len(tables))
+    def draw(self, rows: Rows, state: dict[str, _CleanFeatures]) -> Draws:
+        channel_counts = [layer.table.shape[layer.channel_dim] for layer in state.values()]
+        is_mixed = rows.uniform(len(state)) < self.probability
+        partner = rows.integers(len(next(iter(state.values())).table), len(state))
         ratios = rows.uniform(sum(channel_counts), high=self.max_ratio).split(channel_counts, 1)
         return Draws(
             {
                 name: Draws(ratio=ratios[index] * is_mixed[:, index, None], partner=partner[:, index])
-                for index, name in enumerate(tables)
+                for index, name in enumerate(state)
             }
         )
 
     @override
     def apply(self, inputs: ModifierInputs) -> AbstractContextManager[Any]:
-        tables = inputs.state.convolutional | inputs.state.linear
-
         def mix(name: str, output: Tensor) -> Tensor:
-            clean = tables[name].index_select(0, inputs.draws[name]["partner"])
+            table, row_dim, channel_dim = inputs.state[name]
+            clean: Tensor = table.index_select(0, inputs.draws[name]["partner"])
             shape = [len(clean), *[1] * output.ndim]
-            shape[2 if name in inputs.state.convolutional else -1] = -1
+            shape[channel_dim] = -1
             ratio = inputs.draws[name]["ratio"].to(output.dtype).view(shape)
-            return torch.unflatten(output, 0, clean.shape[:2]).lerp(clean, ratio).flatten(0, 1)
+            by_row = torch.unflatten(output.movedim(row_dim, 0), 0, clean.shape[:2])
+            mixed = by_row.lerp(clean, ratio).flatten(0, 1).movedim(0, row_dim)
+            return mixed.contiguous() if row_dim else mixed  # The next layer may call view().
 
-        return hook_layers(inputs.model, inputs.x, {name: partial(mix, name) for name in tables})
+        return hook_layers(inputs.model, inputs.x, {name: partial(mix, name) for name in inputs.state})

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from usmm_lightning.attacks.backward import BackwardModifier, ModifierInputs, intercept_functions, scale_gradient
 from usmm_lightning.attacks.context import AttackContext
+from usmm_lightning.attacks.graph import Ancestry, find_ancestry
 from usmm_lightning.models.features import get_layers, hook_layers, run_probe
 from usmm_lightning.utils.pixels import parse_fraction
 
@@ -27,33 +28,23 @@ def _intercept_additions(handler: Callable[..., Any], required: str | None = Non
     return intercept_functions(dict.fromkeys(_OUT_OF_PLACE + _IN_PLACE, handle_addition), required)
 
 
-def _compute_depth(node: Any, depths: dict[Any, float]) -> float:
-    """Return the length of the longest autograd path to the input, or -inf if there is none."""
-    pending = [node]
-    while pending:  # A deep network would exceed the recursion limit.
-        if pending[-1] in depths:
-            pending.pop()
-            continue
-        parents = [parent for parent, _ in pending[-1].next_functions]
-        if unknown := [parent for parent in parents if parent not in depths]:
-            pending += unknown
-        else:
-            depths[pending.pop()] = 1 + max((depths[parent] for parent in parents), default=-torch.inf)
-    return depths[node]
+def _select_branch(first: Ancestry | None, second: Ancestry | None) -> int:
+    if not first or not second or first.depth == second.depth:
+        return -1
+    shortcut, branch = (first, second) if first.depth < second.depth else (second, first)
+    # The terms of a rotary embedding or of an activation function come from the same layers.
+    return -1 if branch.layers <= shortcut.layers else int(branch is second)
 
 
 def _find_branches(context: AttackContext) -> tuple[int, ...]:
     """Return, for each addition in a forward pass, which operand is a residual branch: 0, 1, or -1 for neither."""
     x = context.x[:1].detach().requires_grad_().clone()
-    depths: dict[Any, float] = {None: -torch.inf, x.grad_fn: 0}
+    known = {None: None, x.grad_fn: Ancestry(0, frozenset())}
     branches = []
 
     def record(_function: Any, first: Tensor, second: Tensor) -> Any:
-        first_depth, second_depth = (_compute_depth(operand.grad_fn, depths) for operand in (first, second))
-        is_residual = (
-            first.shape == second.shape and min(first_depth, second_depth) >= 0 and first_depth != second_depth
-        )
-        branches.append(int(second_depth > first_depth) if is_residual else -1)
+        operands = find_ancestry(first.grad_fn, known), find_ancestry(second.grad_fn, known)
+        branches.append(_select_branch(*operands) if first.shape == second.shape else -1)
         return NotImplemented
 
     run_probe(context.model, context.x)
@@ -71,8 +62,8 @@ class _Branches(NamedTuple):
 class SkipGradient(BackwardModifier):
     """Multiplies the gradient through each residual branch by ``decay``, and leaves skip connections unchanged.
 
-    Of two activations that are added, the branch is the one computed by the longer chain of operations. In a DenseNet,
-    each dense layer is a branch.
+    Of two activations that are added, the branch is the one computed by the longer chain of operations, if that chain
+    has a layer of its own. In a DenseNet, each dense layer is a branch.
 
     Args:
         decay: The factor; by default 0.2 for additions and 0.5 for dense layers.

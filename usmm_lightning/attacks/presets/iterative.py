@@ -2,16 +2,13 @@
 
 from dataclasses import dataclass, field
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from usmm_lightning.attacks.attack import Attack
 from usmm_lightning.attacks.context import AttackContext
 from usmm_lightning.attacks.estimators import GradientEstimator, NesterovEstimator, SmoothingEstimator
-
-
-def _draw_unit_vectors(context: AttackContext) -> Tensor:
-    return F.normalize(context.random.draw_normal(*context.x.shape), dim=(1, 2, 3))  # type: ignore[arg-type]
+from usmm_lightning.attacks.step import step_within_range
+from usmm_lightning.utils.pixels import compute_norms
 
 
 @dataclass(kw_only=True, eq=False)
@@ -80,9 +77,11 @@ class PGD(BIM):
 
     def draw_start(self, context: AttackContext) -> Tensor:
         x = context.x
-        uniform = context.random.draw_uniform(*(x.shape if self.norm == "linf" else (len(x), 1, 1, 1)))
-        unit = 2 * uniform - 1 if self.norm == "linf" else _draw_unit_vectors(context) * uniform ** (1 / x[0].numel())
-        return x.add(unit, alpha=float(self.eps))
+        if self.norm == "linf":
+            return x.add(2 * context.random.draw_uniform(*x.shape) - 1, alpha=context.eps)
+        radius = context.random.draw_uniform(len(x), 1, 1, 1) ** (1 / x[0].numel())
+        direction = context.random.draw_normal(*x.shape)
+        return x.add(direction / compute_norms(direction, 2) * radius, alpha=context.eps)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -138,5 +137,7 @@ class RandomNoise(Attack):
     step_size: float | str | None = field(default=0.0, repr=False)
 
     def draw_start(self, context: AttackContext) -> Tensor:
-        direction = _draw_unit_vectors(context)
-        return context.x.add(direction.sign() if self.norm == "linf" else direction, alpha=float(self.eps))
+        direction = context.random.draw_normal(*context.x.shape)
+        if self.norm == "l2":
+            return step_within_range(context.x, direction, context.eps)
+        return context.x.add(direction.sign(), alpha=context.eps)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from usmm_lightning.attacks.attack import Attack
 from usmm_lightning.attacks.backward import BackwardModifier, ComposedModifier
-from usmm_lightning.attacks.losses import CrossEntropyLoss, Loss
+from usmm_lightning.attacks.losses import AdaptiveLoss, Loss
 from usmm_lightning.attacks.modifiers.activation import SoftReLU
 from usmm_lightning.attacks.modifiers.attention import AttentionGradient
 from usmm_lightning.transforms import ShiftRotate, Transform
@@ -69,7 +69,7 @@ class StrongTransfer(Attack):
         return [ShiftRotate(self.shift_chance, self.degrees, zoom=self.zoom, reflect=True)]
 
     def build_loss(self) -> Loss:
-        return CrossEntropyLoss(TEMPERATURE)
+        return AdaptiveLoss(TEMPERATURE)
 
     def build_backward(self) -> BackwardModifier:
         if self.softness == 0:
