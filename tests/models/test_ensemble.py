@@ -28,7 +28,8 @@ def test_the_gradient_reduction_is_the_weighted_mean_of_normalised_gradients(mem
         first, second = (compute_loss_gradient(member, z, label) for member in members)
         return 0.75 * first / first.abs().mean() + 0.25 * second / second.abs().mean()
 
-    actual = MIFGSM(steps=STEPS, chunk_size=2)(ensemble.frozen() if is_frozen else ensemble, *batch)
+    attack = MIFGSM(steps=STEPS, chunk_size=2, loss="cross_entropy")
+    actual = attack(ensemble.frozen() if is_frozen else ensemble, *batch)
     assert_equal(actual, run_reference_loop(*batch, estimate))
 
 
