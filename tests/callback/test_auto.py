@@ -37,7 +37,7 @@ def fitted(monkeypatch):
 
 @pytest.fixture
 def published(monkeypatch):
-    def load(name):
+    def load(name, **_):
         classifier = Classifier(create_separating_network(class_count=int(name)), name=name)
         classifier.fit_to_classes = True
         return classifier

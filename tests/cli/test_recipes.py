@@ -88,7 +88,7 @@ def run_script(monkeypatch, script, *arguments):
 def imagenet(data, monkeypatch):
     """WordNet-id directories, and tiny networks in place of downloads."""
 
-    def create_tiny_model(name):
+    def create_tiny_model(name, **_):
         torch.manual_seed(zlib.crc32(name.encode()))
         return Classifier(nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, 1000)))
 

@@ -24,7 +24,7 @@ def create_cnn(*head):
     return nn.Sequential(*body, *(head or (nn.Flatten(), nn.Linear(16, 7))))
 
 
-def load_tiny_model(name):
+def load_tiny_model(name, **_):
     torch.manual_seed(0)
     if "deit" in name:
         network = VisionTransformer(32, 8, num_classes=7, embed_dim=16, depth=1, num_heads=2)
@@ -150,7 +150,7 @@ def test_adversarial_training_ignores_a_feature_smaller_than_eps():
 
 
 def test_missing_weights_are_reported_before_any_fitting(monkeypatch):
-    def load_cnn_only(name):
+    def load_cnn_only(name, **_):
         if "deit" in name:
             raise FileNotFoundError("No connection.")
         return load_tiny_model(name)

@@ -70,7 +70,9 @@ class _CLI(LightningCLI):
 
         @cache
         def load(spec: str) -> Any:
-            model = load_spec(spec, self._requested_size if split_spec(spec)[1] else None).classifier
+            model = load_spec(
+                spec, self._requested_size if split_spec(spec)[1] else None, allows_headless=True
+            ).classifier
             with torch.random.fork_rng(devices=[]):  # A randomised model must not advance the training's seed.
                 probe_classifier(model, (self.config[self.subcommand].data.size,) * 2)
             return model

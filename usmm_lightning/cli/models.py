@@ -58,7 +58,10 @@ def load_models(specs: Iterable[str], arguments: Namespace) -> dict[str, LoadedM
     if incomplete_specs := sorted(set(means) ^ set(stds)):
         raise ValueError(f"--mean and --std must be given together, but {incomplete_specs[0]} has only one.")
     size = (arguments.size, arguments.size) if arguments.size else None
-    models = {spec: load_spec(spec, size, mean=means.get(spec), std=stds.get(spec)) for spec in specs}
+    victims = arguments.victims or specs
+    models = {
+        spec: load_spec(spec, size, spec not in victims, mean=means.get(spec), std=stds.get(spec)) for spec in specs
+    }
     classifiers = {spec: model.classifier for spec, model in models.items()}
     name_counts = Counter(classifier.name for classifier in classifiers.values())
     for spec, classifier in classifiers.items():

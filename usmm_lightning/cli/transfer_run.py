@@ -121,7 +121,8 @@ class TransferRun:
         class_counts = {model.classifier: probe_classifier(model.classifier, size) for model in models.values()}
         class_count = class_counts[victims[0].classifier]
         has_other_classes = any(
-            model.classifier.fit_to_classes and class_counts[model.classifier] != class_count for model in surrogates
+            model.needs_head or (model.fit_to_classes and class_counts[model] != class_count)
+            for model in (surrogate.classifier for surrogate in surrogates)
         )
         fitting_records = []
         if AUTO in arguments.surrogates or arguments.surrogate_data or has_other_classes:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from usmm_lightning.data.image_batch import ImageBatch
+from usmm_lightning.evaluation.backbones import load_backbones
 from usmm_lightning.evaluation.victim import Victim
+from usmm_lightning.loading.pretrained import check_has_head
 from usmm_lightning.models import Classifier
 from usmm_lightning.surrogates.registry import AUTO, LIVE, ModelRegistry, Models, list_models
 from usmm_lightning.surrogates.resolution import FittingContext, Role, resolve_surrogates
@@ -40,6 +42,8 @@ class RunModels:
     def add_victims(self, victims: Models | None, includes_live: bool = False) -> None:
         self.victims = self.registry.load([(None, LIVE)] if includes_live else [], self._live_model)
         self.victims |= self.registry.load(list_models(victims), self._live_model)
+        for name, model in self.victims.items():
+            check_has_head(model, name, model.needs_head)
 
     def add_surrogates(self, role: Role, surrogates: Models) -> None:
         if not (models := list_models(surrogates)):
@@ -82,7 +86,13 @@ class RunModels:
                 if x is not None and not surrogate.is_live and class_count in (None, surrogate.get_class_count(x)):
                     self.registry.check_preprocessing(surrogate.model, x)
             pool_role = role if role in self._pool_roles else None
-            self._surrogates[role] = resolve_surrogates(given, pool_role, x, class_count, get_sample, self.fitting)
+            backbones = []
+            if pool_role == "evaluation" and x is not None:
+                victims = [Victim(model, model is self._live_model) for model in self.victims.values()]
+                backbones = load_backbones(victims, x, class_count, self.fitting.notes)
+            self._surrogates[role] = resolve_surrogates(
+                given, pool_role, x, class_count, get_sample, self.fitting, backbones
+            )
         surrogates = self._surrogates[role]
         return surrogates | {name: s.freeze() for name, s in surrogates.items() if not s.has_private_copy}
 

@@ -48,10 +48,9 @@ def load_huggingface(name: str) -> LoadedNetwork:
             processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot load {name!r} as a Hugging Face image classifier: {str(error)[:300]}") from error
-    if missing_keys := sorted(loading_info["missing_keys"]):
-        raise ValueError(
-            f"{name} has no classification head: its weights lack {missing_keys[0]}. Choose fine-tuned weights."
-        )
+    missing_keys = sorted(loading_info["missing_keys"])
+    if body_keys := [key for key in missing_keys if "classifier" not in key]:
+        raise ValueError(f"{name}'s weights lack {body_keys[0]}, so they do not fit {type(model).__name__}.")
     is_bgr = bool(getattr(processor, "do_flip_channel_order", False))
     timm_input_size = getattr(model.config, "pretrained_cfg", {}).get("input_size", [3])
     channel_count = getattr(model.config, "num_channels", timm_input_size[0])
@@ -65,4 +64,11 @@ def load_huggingface(name: str) -> LoadedNetwork:
     class_names = [str(label) for _, label in sorted(model.config.id2label.items())]
     has_names = not all(label.startswith("LABEL_") for label in class_names)
     module = HuggingFaceLogits(model, is_bgr)
-    return LoadedNetwork(module, options, resize, class_names if has_names else None, channel_count=channel_count)
+    return LoadedNetwork(
+        module,
+        options,
+        resize,
+        class_names if has_names else None,
+        channel_count=channel_count,
+        needs_head=bool(missing_keys),
+    )

@@ -40,7 +40,7 @@ class ResizeRecipe:
 
 @dataclass(frozen=True)
 class LoadedNetwork:
-    """``options`` are keyword arguments of ``Classifier``."""
+    """``options`` are keyword arguments of ``Classifier``. With ``needs_head``, the head is a placeholder."""
 
     module: nn.Module
     options: dict[str, Any]
@@ -49,3 +49,4 @@ class LoadedNetwork:
     is_published: bool = False
     channel_count: int | None = None
     user_import: object = None
+    needs_head: bool = False

@@ -21,8 +21,8 @@ def get_timm_preprocessing(module: nn.Module) -> dict[str, Any]:
     return get_preprocessing(module)[0]
 
 
-def check_has_head(module: nn.Module, name: str) -> None:
-    """Raise ValueError for a timm network that returns features or embeddings."""
+def is_headless(module: nn.Module) -> bool:
+    """Whether it is a timm network that returns features or embeddings."""
     config, class_count = getattr(module, "pretrained_cfg", {}), getattr(module, "num_classes", None)
     # timm stores the projection of an image-text model as if it were a head.
     is_projection = (
@@ -30,7 +30,11 @@ def check_has_head(module: nn.Module, name: str) -> None:
         and class_count == config["num_classes"]
         and class_count in (384, 512, 640, 768, 1024, 1152, 1280)
     )
-    if class_count == 0 or is_projection:
+    return class_count == 0 or bool(is_projection)
+
+
+def check_has_head(module: nn.Module, name: str, needs_head: bool = False) -> None:
+    if needs_head or is_headless(module):
         raise ValueError(
             f"{name} has no classification head, so its outputs are features and not logits. "
             "Choose fine-tuned weights, or train a head with `usmm fit`."
@@ -73,7 +77,7 @@ def _load_torchvision(architecture: str, tag: str, name: str) -> LoadedNetwork:
     return LoadedNetwork(torchvision.get_model(architecture, weights=weights), options, resize)
 
 
-def load_published(name: str, timm_size: Size | None = None) -> LoadedNetwork:
+def load_published(name: str, timm_size: Size | None, allows_headless: bool) -> LoadedNetwork:
     """A timm, torchvision or Hugging Face network. ``torchvision/NAME[.WEIGHTS]`` forces torchvision's."""
     import timm
 
@@ -87,5 +91,9 @@ def load_published(name: str, timm_size: Size | None = None) -> LoadedNetwork:
         network = load_huggingface(name)
     else:
         network = _load_torchvision(architecture, tag or "DEFAULT", name)
-    check_has_head(network.module, name)
+    if not allows_headless:
+        check_has_head(network.module, name, network.needs_head)
+    elif is_headless(network.module):
+        network.module.reset_classifier(2)  # type: ignore[operator]
+        network = replace(network, needs_head=True, class_names=None)
     return replace(network, options=network.options | {"name": name}, is_published=True)

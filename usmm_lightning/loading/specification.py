@@ -36,7 +36,7 @@ def _load_checkpoint(origin: str, weights: str, size: Size | None) -> LoadedNetw
     return load_timm_weights(architecture, checkpoint, weights, size)
 
 
-def _load_any_form(spec: str, size: Size | None) -> LoadedNetwork:
+def _load_any_form(spec: str, size: Size | None, allows_headless: bool) -> LoadedNetwork:
     origin, weights = split_spec(spec)
     if ":" in origin and not origin.startswith(TIMM_PREFIXES):
         checkpoint = read_checkpoint(Path(weights)) if weights else {}
@@ -44,15 +44,15 @@ def _load_any_form(spec: str, size: Size | None) -> LoadedNetwork:
     elif weights:
         network = _load_checkpoint(origin, weights, size)
     else:
-        return load_published(spec, size)
+        return load_published(spec, size, allows_headless)
     check_has_head(network.module, spec)
     name = Path(weights).stem if weights else origin.rpartition(":")[2]
     source = "@".join(Path(part).name for part in (origin, weights) if part)
     return replace(network, options=network.options | {"name": name, "source": source})
 
 
-def load_network(spec: str, size: Size | None = None) -> LoadedNetwork:
+def load_network(spec: str, size: Size | None = None, allows_headless: bool = False) -> LoadedNetwork:
     """``size`` becomes the input size of a timm network, unless ``usmm fit`` recorded the size it was trained at."""
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-        network = _load_any_form(spec, size)
+        network = _load_any_form(spec, size, allows_headless)
     return replace(network, channel_count=1) if getattr(network.module, "in_chans", None) == 1 else network

@@ -118,6 +118,7 @@ class Classifier(nn.Module):
         self.name, self.source = name or type(module).__name__, source
         self.defense = defense
         self.fit_to_classes = False  # Set on published models, which are fitted to the user's classes if those differ.
+        self.needs_head = False  # Set on a published backbone, whose head is a placeholder until it is fitted.
         self.channel_count: int | None = None  # If it is 1 or 3, grey and RGB images are converted to it.
         self._call_cache = CallCache()
         self._user_import: object = None
@@ -138,12 +139,13 @@ class Classifier(nn.Module):
         return self.output_format.class_count if self.classes is None else len(self.classes)
 
     @staticmethod
-    def pretrained(name: str, **options: Any) -> "Classifier":
+    def pretrained(name: str, allows_headless: bool = False, **options: Any) -> "Classifier":
         """Load a model with its weights' own size and statistics.
 
         Args:
             name: A timm, torchvision or Hugging Face name, a ``usmm fit`` checkpoint, ``ARCHITECTURE@WEIGHTS``, or
                 ``FILE.py:CLASS@WEIGHTS``.
+            allows_headless: Whether to accept a published backbone without a head. It is then only a surrogate to fit.
             options: ``Classifier`` arguments, such as ``classes`` or ``size``. They replace the weights' own.
 
         Returns:
@@ -155,7 +157,7 @@ class Classifier(nn.Module):
         if isinstance(size := options.get("size"), int):
             check_count("size", size)
             size = size, size
-        return create_classifier(load_network(name, size), **options)
+        return create_classifier(load_network(name, size, allows_headless), **options)
 
     @staticmethod
     def wrap(
@@ -325,5 +327,6 @@ def create_classifier(network: LoadedNetwork, **overrides: Any) -> Classifier:
     options = network.options | {name: value for name, value in overrides.items() if value is not None}
     classifier = Classifier(network.module, **options).eval()
     classifier.fit_to_classes = network.is_published and classifier.classes is None
+    classifier.needs_head = network.needs_head
     classifier.channel_count, classifier._user_import = network.channel_count, network.user_import
     return classifier

@@ -17,7 +17,9 @@ class LoadedModel:
     class_names: list[str] | None
 
 
-def load_spec(spec: str, image_size: Size | None = None, **overrides: Any) -> LoadedModel:
+def load_spec(
+    spec: str, image_size: Size | None = None, allows_headless: bool = False, **overrides: Any
+) -> LoadedModel:
     """See ``load_network`` for ``image_size``, and ``create_classifier`` for ``overrides``."""
-    network = load_network(spec, image_size)
+    network = load_network(spec, image_size, allows_headless)
     return LoadedModel(create_classifier(network, **overrides), network.resize, network.class_names)

@@ -1,6 +1,7 @@
 """Adapting a pretrained classifier to other classes, image sizes and channel counts."""
 
 import copy
+import math
 import statistics
 from contextlib import suppress
 from typing import Any
@@ -80,7 +81,7 @@ def _adapt_input(pretrained: Classifier, x: Tensor, side: float) -> Classifier:
     network = copy.deepcopy(pretrained.network).float().cpu().eval()
     model = pretrained.replace_module(network)
     model.size, model.defense = _resize_input(network, model.size, side), copy.deepcopy(model.defense)
-    model.classes, model.fit_to_classes = None, False
+    model.classes, model.fit_to_classes, model.needs_head = None, False, False
     if x.shape[1] != 3 and _get_input_channel_count(network, x.shape[1]) == 3:
         model.module = nn.Sequential(ChannelAdapter(x.shape[1], model.mean, model.std), network)
         model.mean, model.std, model.channel_count = None, None, x.shape[1]
@@ -98,15 +99,15 @@ def _replace_head(model: Classifier, head: nn.Linear, x: Tensor, class_count: in
     return False
 
 
-def adapt_classifier(pretrained: Classifier, x: Tensor, class_count: int) -> Classifier:
+def adapt_classifier(pretrained: Classifier, x: Tensor, class_count: int, keeps_size: bool = False) -> Classifier:
     """Return a copy of ``pretrained`` for images like ``x``, with an untrained head of ``class_count`` outputs."""
     if not list(pretrained.network.parameters()):
         raise ValueError(f"{pretrained.name} has no parameters to fine-tune. Pass the nn.Module, not a function.")
     try:
-        model = _adapt_input(pretrained, x, statistics.geometric_mean(x.shape[2:]))
+        model = _adapt_input(pretrained, x, math.inf if keeps_size else statistics.geometric_mean(x.shape[2:]))
         head, output_count = find_head(model, x)
     except (RuntimeError, AssertionError, ValueError):  # The network accepts only its own input size.
-        model = _adapt_input(pretrained, x, float("inf"))
+        model = _adapt_input(pretrained, x, math.inf)
         head, output_count = find_head(model, x)
     if head is None or not _replace_head(model, head, x, class_count):
         model.module = AppendedHead(model.module, nn.Linear(output_count, class_count))

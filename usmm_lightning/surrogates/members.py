@@ -24,6 +24,7 @@ SCRATCH_MEAN, SCRATCH_STD = 0.5, 0.25
 
 CNN_SCHEDULE = Schedule(20_000, 3, 7e-4, linear_probe=True)
 TRANSFORMER_SCHEDULE = Schedule(10_000, 3, 3e-4, batch_size=64, linear_probe=True)
+HEAD_SCHEDULE = Schedule(0, 0, 0.0, batch_size=32, linear_probe=True)
 SCRATCH_SCHEDULE = Schedule(120_000, 30, 5e-3)
 SHORT_SCHEDULE = Schedule(60_000, 20, 5e-3)
 ADVERSARIAL_SCHEDULE = Schedule(60_000, 20, 5e-3, eps=4 / 255)
@@ -31,7 +32,7 @@ ADVERSARIAL_SCHEDULE = Schedule(60_000, 20, 5e-3, eps=4 / 255)
 
 def load_pretrained_weights(name: str) -> Classifier:
     try:
-        return Classifier.pretrained(name)
+        return Classifier.pretrained(name, allows_headless=True)
     except OSError as error:
         raise OSError(
             f"Cannot load the pretrained weights {name!r}, which a surrogate is fitted from: {error} Download them "
@@ -53,6 +54,7 @@ class PretrainedMember:
     name: str
     weights: str | Classifier
     schedule: Schedule
+    keeps_size: bool = False  # Otherwise it runs at the images' size, if that is smaller than its own.
 
     def build(self, data: FittingData) -> tuple[Classifier, Schedule]:
         pretrained = load_pretrained_weights(self.weights) if isinstance(self.weights, str) else self.weights
@@ -61,8 +63,9 @@ class PretrainedMember:
             statistics = data.scale_statistics(pretrained.mean, pretrained.std)
             pretrained = pretrained.replace_module(pretrained.module)
             pretrained.mean, pretrained.std = statistics
-        model = adapt_classifier(pretrained, from_levels(data.images[:2]), data.class_count)
-        model.name, model.source = self.name, f"{pretrained.source or pretrained.name}, fine-tuned"
+        model = adapt_classifier(pretrained, from_levels(data.images[:2]), data.class_count, self.keeps_size)
+        fitted_part = "fine-tuned" if self.schedule.sample_count else "with a head fitted"
+        model.name, model.source = self.name, f"{pretrained.source or pretrained.name}, {fitted_part}"
         return model, scale_schedule(self.schedule, model.size or data.images.shape[2:], 64)
 
 

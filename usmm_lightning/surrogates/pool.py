@@ -21,6 +21,7 @@ from usmm_lightning.surrogates.fitting import Schedule, fit_model
 from usmm_lightning.surrogates.fitting_data import FittingData
 from usmm_lightning.surrogates.members import (
     CNN_SCHEDULE,
+    HEAD_SCHEDULE,
     POOLS,
     TRANSFORMER_SCHEDULE,
     Member,
@@ -29,6 +30,7 @@ from usmm_lightning.surrogates.members import (
     load_pretrained_weights,
 )
 from usmm_lightning.surrogates.ranks import wait_for_ranks
+from usmm_lightning.utils.names import deduplicate_names
 from usmm_lightning.utils.pixels import Statistic, parse_channel_statistics
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators
 from usmm_lightning.utils.store import ResultStore
@@ -119,6 +121,7 @@ def fit_surrogates(
     class_count: int | None = None,
     role: Literal["evaluation", "training"] = "evaluation",
     effort: float = 1.0,
+    backbones: Sequence[str | Classifier] = (),
     image_key: Key | None = None,
     label_key: Key | None = None,
     device: torch.device | str | None = None,
@@ -135,6 +138,7 @@ def fit_surrogates(
         class_count: The number of outputs; the largest label plus one by default.
         role: ``"evaluation"`` for the pool of an audit, or ``"training"`` for one that shares no weights with it.
         effort: Multiplies each member's number of training steps.
+        backbones: Public checkpoints that the victims started from. Each gets a new head, and is otherwise unchanged.
         image_key: Where a batch holds its images, if that cannot be inferred.
         label_key: Where it holds its labels.
         device: Where to fit; CUDA by default if it is available.
@@ -144,6 +148,7 @@ def fit_surrogates(
     Returns:
         Models from pixels in [0, 1] to logits, by name, on the CPU in eval mode. For evaluation they are
         ``"auto_ensemble"``, ``"auto_scratch"`` and ``"auto_adversarial"``; for training, each member separately.
+        ``"auto_backbone"``, ``"auto_backbone_2"`` and so on follow them.
 
     Raises:
         ValueError: If the loader has no labels, too few images or only one class.
@@ -163,12 +168,16 @@ def fit_surrogates(
     if not 0 < effort < math.inf:
         raise ValueError(f"effort must be positive and finite, got {effort}.")
     members = [replace(member, schedule=member.schedule.scale_length(effort, effort)) for member in POOLS[role]]
+    named_backbones = deduplicate_names(("auto_backbone", backbone) for backbone in backbones).items()
+    members += [
+        PretrainedMember(name, item, HEAD_SCHEDULE, not isinstance(item, str)) for name, item in named_backbones
+    ]
     with wait_for_ranks(RANK_START_TIMEOUT), _isolate_from_caller():
         adapter = BatchAdapter(BatchReader(image_key, label_key), *parse_channel_statistics(mean, std))
         data = collect_data(loader, adapter, class_count, progress)
         models = _fit_members(members, data, seed, device, progress, cache_directory)
     if role == "evaluation":
-        models = combine_evaluation_members(models)
+        models[: len(POOLS[role])] = combine_evaluation_members(models[: len(POOLS[role])])
     return {model.name: model for model in models}
 
 
@@ -230,9 +239,8 @@ def fit_pretrained_surrogate(
         members = []
         for model in _list_networks(pretrained):
             has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in model.network.modules())
-            members.append(
-                PretrainedMember(model.name, model, CNN_SCHEDULE if has_batch_norm else TRANSFORMER_SCHEDULE)
-            )
+            schedule = CNN_SCHEDULE if has_batch_norm else TRANSFORMER_SCHEDULE
+            members.append(PretrainedMember(model.name, model, HEAD_SCHEDULE if model.needs_head else schedule))
         adapter = BatchAdapter(BatchReader(image_key, label_key), *parse_channel_statistics(mean, std))
         data = collect_data(loader, adapter, class_count, progress)
         models = _fit_members(members, data, seed, device, progress, cache_directory)

@@ -70,6 +70,8 @@ class ModelRegistry:
         if model not in self._classifiers:
             if isinstance(model, Ensemble):
                 self._classifiers[model] = model.with_default_preprocessing(self._mean, self._std)
+            elif isinstance(model, str):
+                self._classifiers[model] = Classifier.pretrained(model, allows_headless=True)
             else:
                 self._classifiers[model] = Classifier.wrap(model, self._mean, self._std)
         return self._classifiers[model]

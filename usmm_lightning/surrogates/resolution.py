@@ -1,6 +1,6 @@
 """The one rule that selects surrogates: which are used as given, and which are fitted."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
@@ -14,6 +14,7 @@ from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.data.batch_fields import iterate_tensors
 from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.data.loaders import TransformedLoader, create_repeatable_loader
+from usmm_lightning.models import Classifier
 from usmm_lightning.surrogates.pool import fit_pretrained_surrogate, fit_surrogates
 from usmm_lightning.surrogates.ranks import wait_for_ranks
 from usmm_lightning.surrogates.registry import AUTO
@@ -74,6 +75,8 @@ class FittingContext:
 
 
 def _has_other_classes(surrogate: Surrogate, x: Tensor, sample: ImageBatch, class_count: int | None) -> bool:
+    if surrogate.model.needs_head:
+        return True
     if class_count is None:
         return bool(surrogate.check_labels(sample, None, None).reason)
     return surrogate.get_class_count(x) != class_count
@@ -97,11 +100,12 @@ def resolve_surrogates(
     class_count: int | None,
     get_sample: Callable[[], ImageBatch | None],
     context: FittingContext,
+    backbones: Sequence[Classifier] = (),
 ) -> dict[str, Surrogate]:
     """Return ``given``, with published models fitted to the classes if theirs differ, and the pool of ``pool_role``.
 
     ``x`` is a batch of the images, which a rank may lack. ``class_count`` is the victims'; if it is unknown, published
-    models are compared with a labelled sample.
+    models are compared with a labelled sample. The pool gains a member for each of ``backbones``.
     """
     surrogates = []
     may_fit = pool_role or any(surrogate.model.fit_to_classes for surrogate in given.values())
@@ -110,8 +114,13 @@ def resolve_surrogates(
             sample = get_sample() if x is not None and surrogate.model.fit_to_classes else None
             if x is not None and sample and sample.labelled and _has_other_classes(surrogate, x, sample, class_count):
                 surrogate = _fit_published(name, surrogate, class_count, context)
+            if x is not None and surrogate.model.needs_head:
+                cause = context.notes[-1] if sample and sample.labelled else "The images have no labels to fit one on."
+                raise ValueError(f"The surrogate {name} has no classification head. {cause}")
             surrogates.append((name, surrogate))
         if pool_role:
-            pool = fit_surrogates(role=pool_role, class_count=class_count, **context.get_arguments())
+            pool = fit_surrogates(
+                role=pool_role, class_count=class_count, backbones=backbones, **context.get_arguments()
+            )
             surrogates += [(name, Surrogate(model, AUTO)) for name, model in pool.items()]
     return deduplicate_names(surrogates)
