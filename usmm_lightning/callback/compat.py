@@ -1,5 +1,6 @@
 """Access to the private attributes of Lightning's loops, loaders and strategies."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -41,7 +42,7 @@ def get_loader_set(trainer: Trainer, adapter: BatchAdapter, seed: int) -> Loader
 
 def shard_loaders(fabric: Fabric, loaders: CombinedLoader) -> CombinedLoader:
     """Give each ``DataLoader`` a distributed sampler. Fabric's own wrapper would hide its type."""
-    sharded = CombinedLoader(loaders.iterables, loaders._mode)
+    sharded = copy.copy(loaders)
     sharded.flattened = [
         fabric.setup_dataloaders(loader)._dataloader if isinstance(loader, DataLoader) else loader  # type: ignore[union-attr]
         for loader in loaders.flattened

@@ -3,6 +3,7 @@
 import math
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import partial
@@ -49,7 +50,8 @@ def _combine_loaders(loader: Any) -> CombinedLoader:
     first = loader[0] if isinstance(loader, Sequence) and loader else None
     if isinstance(first, Tensor | Mapping | list | tuple) or is_dataclass(first):  # batches, not several loaders
         loader = DataLoader(loader, batch_size=None, collate_fn=_return_unchanged)
-    return CombinedLoader(loader, "sequential")
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Lightning uses torch's LeafSpec.
+        return CombinedLoader(loader, "sequential")
 
 
 def run_audit(
