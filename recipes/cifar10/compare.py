@@ -152,6 +152,8 @@ class Experiment:
         run_audit = partial(transfer_report, resume_dir=self.directory / "scores")
         loader = create_pixel_loader(x[:image_count], y[:image_count])
         report = run_audit(loader, surrogates=unseen, victims=victims, attack=ATTACKS)
+        if not report.is_conclusive:
+            print("The figures below are inconclusive:", *(check.message for check in report.failed_checks), sep="\n")
         rows = report.to_frame(level="image")
         rows["robust"] = (rows.adversarial_prediction == rows.label) & (rows.clean_prediction == rows.label)
         robust = rows.groupby(["victim", "surrogate", "image_id"], sort=False).robust.all()

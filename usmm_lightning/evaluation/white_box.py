@@ -9,15 +9,11 @@ from usmm_lightning.evaluation.sources import ExampleSource, GeneratedSource
 from usmm_lightning.evaluation.victim import Victim, describe_model
 from usmm_lightning.models import Classifier
 from usmm_lightning.models.chunks import compute_outputs
+from usmm_lightning.models.ensemble import list_networks
 from usmm_lightning.models.state import eval_mode
 from usmm_lightning.utils.randomness import seed_global_generators
 
 MAX_RELATIVE_DIFFERENCE = 0.05  # It allows for a victim that runs in half precision.
-
-
-def _list_members(model: Classifier) -> list[Classifier]:
-    members = getattr(model, "members", None)
-    return [model] if members is None else [leaf for member in members for leaf in _list_members(member)]
 
 
 def _compute_centered_outputs(model: Classifier, x: Tensor) -> Tensor:
@@ -49,7 +45,7 @@ def is_white_box(source: ExampleSource, victim: Victim, x: Tensor) -> bool:
     image_count = len(x) if victim.get_properties(x).depends_on_batch else 1
     noise = torch.rand(image_count, *x.shape[1:], generator=torch.Generator().manual_seed(0)).to(x)
     members = (
-        zip(_list_members(model), hashes, strict=True)
+        zip(list_networks(model), hashes, strict=True)
         for model, hashes in ((victim.model, victim.fingerprints), (source.surrogate.model, fingerprints))
     )
     return any(a == b and _compute_same_function(first, second, noise) for (first, a), (second, b) in product(*members))

@@ -105,3 +105,10 @@ class Ensemble(Classifier):
         logits = [member(x.clone()) for member in self.members]  # A member may write into its input.
         _check_class_counts([member_logits.shape[1] for member_logits in logits])
         return torch.stack([value * weight for value, weight in zip(logits, self.weights, strict=True)]).sum(0)
+
+
+def list_networks(model: Classifier) -> list[Classifier]:
+    """Return the members of ``model`` at any depth, or else ``model`` itself."""
+    if not isinstance(model, Ensemble):
+        return [model]
+    return [network for member in model.members for network in list_networks(member)]

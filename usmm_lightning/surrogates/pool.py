@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from usmm_lightning.data.adapter import BatchAdapter
 from usmm_lightning.data.batch_fields import BatchReader, Key
 from usmm_lightning.models import Classifier, Ensemble
+from usmm_lightning.models.ensemble import list_networks
 from usmm_lightning.surrogates.collection import collect_data
 from usmm_lightning.surrogates.fitting import Schedule, fit_model
 from usmm_lightning.surrogates.fitting_data import FittingData
@@ -95,15 +96,8 @@ def _fit_members(
     return [model.replace_module(model.module).eval() for model, _ in built]
 
 
-def _list_networks(model: Classifier) -> list[Classifier]:
-    """Return the members of ``model`` at any depth, or else ``model`` itself."""
-    if not isinstance(model, Ensemble):
-        return [model]
-    return [network for member in model.members for network in _list_networks(member)]
-
-
 def _replace_networks(model: Classifier, replacements: Iterator[Classifier]) -> Classifier:
-    """Return ``model`` with the next of ``replacements`` for each result of ``_list_networks``."""
+    """Return ``model`` with the next of ``replacements`` for each result of ``list_networks``."""
     if not isinstance(model, Ensemble):
         return next(replacements)
     members = [_replace_networks(member, replacements) for member in model.members]
@@ -237,7 +231,7 @@ def fit_pretrained_surrogate(
         else:
             pretrained = Classifier.wrap(classifier_or_name, mean, std)
         members = []
-        for model in _list_networks(pretrained):
+        for model in list_networks(pretrained):
             has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in model.network.modules())
             schedule = CNN_SCHEDULE if has_batch_norm else TRANSFORMER_SCHEDULE
             members.append(PretrainedMember(model.name, model, HEAD_SCHEDULE if model.needs_head else schedule))
