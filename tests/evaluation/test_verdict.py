@@ -191,3 +191,22 @@ def test_cells_with_similar_names_have_distinct_logged_keys():
     logged = [values[f"val_usmm_fgsm_a-b{suffix}_live_robust_acc"] for suffix in ("", "_2")]
     assert logged == list(report.to_frame().robust_acc)
     assert logged[0] < logged[1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attack": MIFGSM(step_size=1e-5)},
+        {"attack": MIFGSM(loss=lambda logits, y: logits.gather(1, y[:, None])[:, 0])},
+        {"images": create_pattern_images(torch.arange(64) % 4)[:1], "surrogate": create_matcher(0 * PATTERNS, 1)},
+    ],
+    ids=["tiny steps", "reversed loss", "untrained surrogate without labels"],
+)
+def test_broken_audit_of_a_victim_without_a_gradient_is_inconclusive(options):
+    victim = create_matcher()
+    assert get_critical_failures(run_audit(victim=lambda x: victim(x).argmax(1), **options)) == {"beats_noise"}
+
+
+def test_each_norm_has_its_own_control():
+    assert not run_audit(attack=["fgsm", RandomNoise(norm="l2", eps=1.0)]).is_conclusive
+    assert run_audit(attack=["fgsm", MIFGSM(norm="l2", eps=1.0)]).is_conclusive

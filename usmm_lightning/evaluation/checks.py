@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
 
-from usmm_lightning.evaluation.diagnostics import EvaluationDiagnostics
+from usmm_lightning.evaluation.diagnostics import Controls, EvaluationDiagnostics
 from usmm_lightning.evaluation.headline import Headline
 from usmm_lightning.evaluation.predictions import INVALID, PredictionTable
 from usmm_lightning.evaluation.sources import ExampleSource
@@ -17,7 +17,7 @@ MAX_HALF_WIDTH = 0.05
 MAX_OMITTED_FRACTION = 0.05
 # Fractions of the way from chance to the victim's accuracy, and from chance to 1.
 MIN_SURROGATE_SKILL, MIN_VICTIM_SKILL = 0.5, 0.1
-MIN_IMBALANCE = 1.25  # the largest class's share over an equal share
+MIN_IMBALANCE = 0.05  # how far the largest class's share exceeds an equal share
 MAX_SATURATED_ACCURACY = 0.1  # Attacks this successful need not beat noise.
 MIN_LEAD_OVER_NOISE = 0.1
 MAX_MINORITY = 0.25
@@ -49,8 +49,17 @@ def beats_noise(counts: Counter[str], p_value: float = 0.05) -> bool:
     return _is_significant_lead(counts["attack_only"], counts["noise_only"], p_value)
 
 
-def is_saturated(counts: Counter[str]) -> bool:
-    return counts["robust_images"] <= MAX_SATURATED_ACCURACY * counts["noise_images"]
+def may_have_failed(counts: Counter[str]) -> bool:
+    """Whether the attacks left many images correct, and were no better than noise or better by little."""
+    n, noise_only, attack_only = counts["noise_images"], counts["noise_only"], counts["attack_only"]
+    if counts["robust_images"] <= MAX_SATURATED_ACCURACY * n or beats_noise(counts):
+        return False
+    return attack_only <= noise_only or compute_paired_interval(noise_only, attack_only, n)[1] <= MIN_LEAD_OVER_NOISE
+
+
+def has_informative_gradient(counts: Counter[str]) -> bool:
+    """Whether the victim's gradient, amplified, beats noise. Only then does a failed white-box attack show anything."""
+    return _is_significant_lead(counts["gradient_leads"], counts["gradient_trails"])
 
 
 def _describe_weak_surrogate(check: LabelCheck, required_accuracy: float) -> str | None:
@@ -87,25 +96,25 @@ def _describe_failed_attacks(counts: Counter[str], has_verified_attack: bool) ->
     ``has_verified_attack`` is whether one of our gradient attacks transferred examples, which the checks of the
     surrogates and of the gradients then vouch for.
     """
-    n, noise_only, attack_only = counts["noise_images"], counts["noise_only"], counts["attack_only"]
-    may_lead = attack_only > noise_only and compute_paired_interval(noise_only, attack_only, n)[1] > MIN_LEAD_OVER_NOISE
-    if is_saturated(counts) or beats_noise(counts) or may_lead:
+    if not may_have_failed(counts):
         return None
+    n, noise_only, attack_only = counts["noise_images"], counts["noise_only"], counts["attack_only"]
     text = f"of {n} correct images, they alone fooled {attack_only} and noise alone {noise_only}"
     attacked, fooled = counts["robust_attacked"], counts["robust_attacked"] - counts["robust_failures"]
     if _is_significant_lead(noise_only, attack_only, 0.005):
         return text
     if fooled > (1 - MAX_MINORITY) * attacked:
         return f"{text}, while white-box PGD fooled {fooled} of {attacked} that they left"
-    has_informative_gradient = _is_significant_lead(counts["gradient_leads"], counts["noise_leads"])
-    is_robust = has_informative_gradient and fooled <= MAX_MINORITY * attacked
+    if counts["amplified_examples"]:  # The victim has no usable gradient, so the examples must prove themselves.
+        return None if _is_significant_lead(counts["example_leads"], counts["example_trails"], 0.02) else text
+    is_robust = has_informative_gradient(counts) and fooled <= MAX_MINORITY * attacked
     return None if is_robust or has_verified_attack else text
 
 
-def _check_noise(controls: dict[str, Counter[str]], sources: list[ExampleSource], headlines: list[Headline]) -> Check:
+def _check_noise(controls: Controls, sources: list[ExampleSource], headlines: list[Headline]) -> Check:
     failures = []
-    for victim, counts in controls.items():
-        headline = next(headline for headline in headlines if headline.victim == victim)
+    for (victim, norm), counts in controls.items():
+        headline = next(headline for headline in headlines if (headline.victim, headline.norm) == (victim, norm))
         has_gradient_attack = any(sources[index].info.kind == "gradient" for index in headline.sources)
         if text := _describe_failed_attacks(counts, has_gradient_attack and headline.threat_model == "transfer"):
             failures.append(f"On {victim}, the attacks do not beat random noise: {text}")
@@ -114,11 +123,11 @@ def _check_noise(controls: dict[str, Counter[str]], sources: list[ExampleSource]
     return _create_check("beats_noise", failures, success, remedy)
 
 
-def _check_white_box(controls: dict[str, Counter[str]]) -> Check:
+def _check_white_box(controls: Controls) -> Check:
     failures = [
         f"White-box PGD on {victim} failed on {counts['fooled_failures']} of {counts['fooled_attacked']} images that "
         "transferred examples fooled"
-        for victim, counts in controls.items()
+        for (victim, _), counts in controls.items()
         if counts["fooled_failures"] > MAX_MINORITY * counts["fooled_attacked"]
     ]
     remedy = "Its gradients are masked, so do not trust white-box figures; declare a defense with Classifier(defense=)."
@@ -152,7 +161,7 @@ def _check_class_balance(clean_counts: dict[str, list[Counts]]) -> Check:
     for victim, by_class in clean_counts.items():
         chance, accuracy = 1 / len(by_class), fmean(counts.rate("clean_acc") for counts in by_class)
         pooled_accuracy = sum(by_class, Counts()).rate("clean_acc")
-        if accuracy <= chance + MIN_VICTIM_SKILL * (1 - chance) and pooled_accuracy >= MIN_IMBALANCE * accuracy > 0:
+        if accuracy <= chance + MIN_VICTIM_SKILL * (1 - chance) and pooled_accuracy >= accuracy + MIN_IMBALANCE:
             failures.append(
                 f"{victim} owes its clean accuracy of {pooled_accuracy:.0%} to the majority class: its mean over "
                 f"classes is {accuracy:.0%}"
@@ -180,7 +189,7 @@ def run_checks(
     }
     if any(check != LabelCheck() for check in diagnostics.label_checks.values()):
         checks.append(_check_surrogates(diagnostics.label_checks, sources, headlines, clean_counts))
-    if controls := {victim: counts for victim, counts in diagnostics.controls.items() if counts["noise_images"]}:
+    if controls := {key: counts for key, counts in diagnostics.controls.items() if counts["noise_images"]}:
         checks.append(_check_noise(controls, sources, headlines))
     if any(counts["fooled_attacked"] for counts in controls.values()):
         checks.append(_check_white_box(controls))
@@ -188,7 +197,7 @@ def run_checks(
     if not checks[-1].passed:
         checks.append(_check_valid_examples(headlines, len(table)))
     sizes = [counts.n for counts in clean_counts[victims[0]]]
-    if diagnostics.labelled and sizes and max(sizes) >= MIN_IMBALANCE * fmean(sizes):
+    if diagnostics.labelled and sizes and max(sizes) / sum(sizes) >= 1 / len(sizes) + MIN_IMBALANCE:
         checks.append(_check_class_balance(clean_counts))
     properties = diagnostics.properties.items()
     return [

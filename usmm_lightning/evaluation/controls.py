@@ -2,8 +2,9 @@
 
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -12,16 +13,16 @@ from torch import Tensor
 from usmm_lightning.attacks import FGSM, PGD, Attack, RandomNoise
 from usmm_lightning.data.image_batch import ImageBatch
 from usmm_lightning.evaluation.budgets import Budget, group_by_budget
-from usmm_lightning.evaluation.checks import beats_noise, is_saturated
+from usmm_lightning.evaluation.checks import beats_noise, has_informative_gradient, may_have_failed
 from usmm_lightning.evaluation.evaluator import Evaluator
 from usmm_lightning.evaluation.predictions import PredictionTable
-from usmm_lightning.evaluation.sources import create_random_source
+from usmm_lightning.evaluation.sources import ExampleRequest, ExampleSource, create_random_source
 from usmm_lightning.evaluation.victim import Victim
 from usmm_lightning.utils.randomness import derive_seed, seed_global_generators
 
 MAX_FOOLED_IMAGES, MAX_ROBUST_IMAGES = 8, 32  # for the white-box attack
 STOPPING_P_VALUE = 0.001  # Low, since the test is repeated after every batch.
-MAX_AMPLIFIED_CHANGE = 0.5
+MIN_AMPLIFIED_IMAGES, MAX_AMPLIFIED_CHANGE = 8, 0.6
 
 
 @dataclass
@@ -59,62 +60,89 @@ class _Controls:
         self.counts.update(noise_only=int((~correct & robust).sum()), attack_only=int((correct & ~robust).sum()))
 
     def attack_fooled_images(self, images: ImageBatch) -> None:
-        if len(images := images[: MAX_FOOLED_IMAGES - self.counts["fooled_attacked"]]):
-            self.counts.update(fooled_attacked=len(images), fooled_failures=self._count_white_box_failures(images))
+        self.counts.update(fooled_attacked=len(images), fooled_failures=self._count_white_box_failures(images))
+
+    def _compare_amplified(self, images: ImageBatch, delta: Tensor, name: str) -> None:
+        """Count the images that ``delta`` fools at a lower amplification than noise does, and the reverse."""
+        noise, leads = self._perturb(RandomNoise, images), torch.zeros(len(images))
+        while 0 < noise.abs().mean() <= MAX_AMPLIFIED_CHANGE:
+            leads += self._find_correct(images, noise).float() - self._find_correct(images, delta).float()
+            delta, noise = 2 * delta, 2 * noise
+        self.counts.update({f"{name}_leads": int((leads > 0).sum()), f"{name}_trails": int((leads < 0).sum())})
 
     def attack_robust_images(self, images: ImageBatch) -> None:
-        """A failure shows robustness only if the gradient is informative: if, amplified, it beats as much noise."""
-        if not len(images := images[: MAX_ROBUST_IMAGES - self.counts["robust_attacked"]]):
-            return
         self.counts.update(robust_attacked=len(images), robust_failures=self._count_white_box_failures(images))
-        gradient, noise = self._perturb(FGSM, images), self._perturb(RandomNoise, images)
-        leads = torch.zeros(len(images))
-        while 0 < noise.abs().mean() <= MAX_AMPLIFIED_CHANGE:
-            leads += self._find_correct(images, noise).float() - self._find_correct(images, gradient).float()
-            gradient, noise = 2 * gradient, 2 * noise
-        self.counts.update(gradient_leads=int((leads > 0).sum()), noise_leads=int((leads < 0).sum()))
+        self._compare_amplified(images, self._perturb(FGSM, images), "gradient")
+
+    def amplify_examples(self, source: ExampleSource, request: ExampleRequest) -> None:
+        self.counts.update(amplified_examples=len(request.images))
+        self._compare_amplified(request.images, source.generate(request)[0] - request.pixels, "example")
 
 
-def _run_victim_controls(
-    evaluator: Evaluator, column: int, batches: list[ImageBatch], table: PredictionTable, padding: Tensor
+def _run_controls(
+    evaluator: Evaluator,
+    batches: list[ImageBatch],
+    table: PredictionTable,
+    padding: Tensor,
+    name: str,
+    budget: Budget,
+    sources: list[int],
 ) -> dict[str, Any]:
-    (name, victim), settings = list(evaluator.victims.items())[column], evaluator.get_settings()
-    budget, sources = next(iter(group_by_budget(settings).items()))
+    """Each experiment runs only if the earlier ones left open whether the attacks worked."""
     transferred = [source for source in sources if not evaluator.is_white_box(source, name)]
-    outcomes = table.select_worst_case(transferred or sources, column, settings)
+    victim, column = evaluator.victims[name], list(evaluator.victims).index(name)
+    outcomes = table.select_worst_case(transferred or sources, column, evaluator.get_settings())
     is_usable = outcomes.valid & (outcomes.clean == outcomes.labels) & (outcomes.labels >= 0)
     rows_by_id = {image_id: row for row, image_id in enumerate(table.image_ids.tolist())}
-    controls, parts = _Controls(victim, budget, evaluator.chunk_size, evaluator.seed, padding), []
+    controls = _Controls(victim, budget, evaluator.chunk_size, evaluator.seed, padding)
+    counts, fooled, robust = controls.counts, list[ImageBatch](), list[ImageBatch]()
+    fooled_limit = MAX_FOOLED_IMAGES if transferred else 0
     for batch in batches:
         rows = torch.tensor([rows_by_id[image_id] for image_id in batch.get_ids().tolist()])
         if (usable := is_usable[rows]).any():
-            images = ImageBatch(batch.x, outcomes.labels[rows], True, ids=batch.ids)[usable].to(padding.device)
-            parts.append((images, outcomes.robust[rows][usable]))
-            controls.compare_with_noise(*parts[-1])
-            if beats_noise(controls.counts, STOPPING_P_VALUE):
+            images = replace(batch, classes=outcomes.labels[rows])[usable].to(padding.device)
+            is_robust = outcomes.robust[rows][usable]
+            controls.compare_with_noise(images, is_robust)
+            for kept, mask, limit in ((fooled, ~is_robust, fooled_limit), (robust, is_robust, MAX_ROBUST_IMAGES)):
+                if len(selected := images[mask][: limit - sum(map(len, kept))]):
+                    kept.append(selected)
+            if beats_noise(counts, STOPPING_P_VALUE):
                 break
-    is_undecided = not beats_noise(controls.counts) and not is_saturated(controls.counts)
-    if not parts or not (transferred or is_undecided) or not victim.has_gradient(parts[0][0].x):
-        return dict(controls.counts)
-    with suppress(RuntimeError):  # A victim may accept only the loader's batch size.
-        for images, robust in parts:
-            if transferred:
-                controls.attack_fooled_images(images[~robust])
-            if is_undecided:
-                controls.attack_robust_images(images[robust])
-    return dict(controls.counts)
+    if not may_have_failed(counts):
+        robust = []
+    if (fooled or robust) and victim.has_gradient([*fooled, *robust][0].x):
+        with suppress(RuntimeError):  # A victim may accept only the loader's batch size.
+            for images in fooled:
+                controls.attack_fooled_images(images)
+            for images in robust:
+                controls.attack_robust_images(images)
+    if not has_informative_gradient(counts) and sum(map(len, robust)) >= MIN_AMPLIFIED_IMAGES:
+        assert evaluator.last_request
+        # The attack that fooled most images stands for all of them.
+        attacks = [index for index in transferred or sources if evaluator.sources[index].info.kind != "noise"]
+        best = max(
+            attacks or transferred or sources, key=lambda index: table.select_cell(index, column).count().flipped
+        )
+        for images in robust:
+            controls.amplify_examples(evaluator.sources[best], replace(evaluator.last_request, images=images))
+    return dict(counts)
 
 
 def run_controls(evaluator: Evaluator, table: PredictionTable, padding: Tensor) -> None:
-    """Add each victim's counts to the evaluator's diagnostics. ``table`` holds this rank's predictions."""
+    """Add each victim's counts to the evaluator's diagnostics. ``table`` holds this rank's predictions.
+
+    Only each norm's largest budget is controlled, since its headline is the lowest.
+    """
     if evaluator.control_images is None:
         return
     batches = evaluator.control_images.pop_batches(len(padding), is_final=True, keep_order=False)
     context = table.image_ids.tolist(), table.adversarial.sum().item(), evaluator.get_settings(), evaluator.seed
-    for column, (name, victim) in enumerate(evaluator.victims.items()):
-        with seed_global_generators(derive_seed(evaluator.seed, "controls"), padding.device):
-            counts = evaluator.store.get_or_compute(
-                (lambda victim=victim: victim.identity and ("controls", victim.identity, context)),  # type: ignore[misc]
-                partial(_run_victim_controls, evaluator, column, batches, table, padding),
-            )
-        evaluator.diagnostics.controls[name] = Counter(counts)
+    for norm, groups in groupby(group_by_budget(evaluator.get_settings()).items(), lambda item: item[0].norm):
+        budget, sources = next(groups)
+        for name, victim in evaluator.victims.items():
+            with seed_global_generators(derive_seed(evaluator.seed, "controls"), padding.device):
+                counts = evaluator.store.get_or_compute(
+                    (lambda victim=victim, norm=norm: victim.identity and (victim.identity, norm, context)),  # type: ignore[misc]
+                    partial(_run_controls, evaluator, batches, table, padding, name, budget, sources),
+                )
+            evaluator.diagnostics.controls[name, norm] = Counter(counts)

@@ -9,13 +9,15 @@ from usmm_lightning.evaluation.victim import get_class_count
 from usmm_lightning.models.properties import ModelProperties
 from usmm_lightning.surrogates.label_check import LabelCheck
 
+Controls = dict[tuple[str, str], Counter[str]]  # by (victim, norm)
+
 
 @dataclass
 class EvaluationDiagnostics:
     labelled: bool = True
     notes: list[str] = field(default_factory=list)
     properties: dict[str, ModelProperties] = field(default_factory=dict)  # by victim
-    controls: dict[str, Counter[str]] = field(default_factory=dict)  # by victim
+    controls: Controls = field(default_factory=dict)
     white_box: dict[tuple[str, str], bool] = field(default_factory=dict)  # by (surrogate, victim)
     classes: set[int] = field(default_factory=set)  # of all images, scored or not
     max_changes: dict[str, float] = field(default_factory=dict)  # by attack, for those without a declared budget
@@ -38,8 +40,8 @@ class EvaluationDiagnostics:
             merged.add_notes(*part.notes)
             merged.classes |= part.classes
             merged.white_box = part.white_box | merged.white_box
-            for victim, counts in part.controls.items():
-                merged.controls.setdefault(victim, Counter()).update(counts)
+            for key, counts in part.controls.items():
+                merged.controls.setdefault(key, Counter()).update(counts)
             merged.properties = part.properties | merged.properties
             merged.label_checks = part.label_checks | merged.label_checks
             for attack, change in part.max_changes.items():

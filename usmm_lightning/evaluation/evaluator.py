@@ -34,6 +34,7 @@ class Evaluator:
     diagnostics: EvaluationDiagnostics = field(default_factory=EvaluationDiagnostics)
     examples: list[Example] = field(default_factory=list)
     control_images: ImageBuffer | None = None
+    last_request: ExampleRequest | None = None
 
     def get_settings(self) -> list[dict[str, Any]]:
         """Each source's settings, with the measured ``max_change`` if it declares no budget."""
@@ -91,6 +92,7 @@ class Evaluator:
             capacity = min(MAX_CONTROL_IMAGES, max(MIN_CONTROL_IMAGES, MAX_CONTROL_BYTES // images.x[0].nbytes))
             self.control_images = ImageBuffer(capacity)
         self.control_images.add(images)
+        self.last_request = request
         labels = targets = torch.full((len(images),), NO_CLASS)
         if images.labelled:
             labels = images.classes.cpu()

@@ -67,9 +67,13 @@ class ExampleSource:
     def info(self) -> AttackInfo:
         return AttackInfo.from_settings(self.settings)
 
-    def get_examples(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
+    def generate(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
         """Return the examples, and a mask that is False for one that says nothing about robustness."""
         raise NotImplementedError
+
+    def get_examples(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
+        """Like ``generate``, for examples that count: they may be cached, rounded and published."""
+        return self.generate(request)
 
     def get_key(self, request: ExampleRequest) -> str | None:
         """A hash of everything that determines the examples, or None if they must not be reused."""
@@ -97,7 +101,7 @@ class DirectorySource(ExampleSource):
     max_change: float = 0.0
 
     @override
-    def get_examples(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
+    def generate(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
         clean, paths = request.images.x, [self.paths[index] for index in request.images.get_indices()]
         x = load_images(paths, (clean.shape[2], clean.shape[3]), clean.shape[1]).to(clean)
         self.max_change = max(self.max_change, float((x - clean).abs().max()))
@@ -184,7 +188,7 @@ class GeneratedSource(ExampleSource):
 
     @override
     def get_examples(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
-        options, generate = self.options, partial(self._generate, request)
+        options, generate = self.options, partial(self.generate, request)
         if (key := self.get_key(request)) is None:
             x, valid = generate()
         else:
@@ -198,7 +202,8 @@ class GeneratedSource(ExampleSource):
             )
         return x, valid
 
-    def _generate(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
+    @override
+    def generate(self, request: ExampleRequest) -> tuple[Tensor, Tensor]:
         images, pool, seed = request.images, request.pool, self.options.seed
         with seed_global_generators(derive_seed(seed, "attack", images.get_ids().tolist()), images.x.device):
             y = self.surrogate.select_labels(self.runner, images, self.check_labels(request), request.class_count)

@@ -60,6 +60,7 @@ class EvaluationStream:
         has_classes = self._first_of_each_class.ready or not self.needs_partners or self.given_partners
         if not is_final and (self.buffer.capacity is not None or self.buffer.count < prefix_length or not has_classes):
             return
+        self.buffer.prune()  # The surplus depends on the order of the images.
         sample = Reservoir(MAX_POOL_IMAGES)
         remaining_count = prefix_length if self.buffer.capacity is None else self.buffer.count
         for batch in self.buffer.batches:
