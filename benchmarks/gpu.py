@@ -20,7 +20,7 @@ from usmm_lightning import USMM, Classifier, StrongTransfer, USMMCallback, fit_s
 from usmm_lightning.data.image_files import load_images
 from usmm_lightning.data.listing import list_images
 
-BATCH_SIZE, QUICK_BATCH_SIZE = 64, 4
+BATCH_SIZE = 64
 PEER_BATCH_SIZES = {"ResNet-50": (4, 16), "ViT-B": (4, 16), SMALL: (64, 512)}
 
 
@@ -48,18 +48,18 @@ def measure_peer(name: str, batch_size: int, autocast: bool, steps: int, device:
 
 def measure_passes(arguments):
     """Speed per pass of US-MM at batch 64, over torchattack's Admix."""
-    device, batch_size = arguments.device, QUICK_BATCH_SIZE if arguments.quick else BATCH_SIZE
+    device = arguments.device
     for name, peer_batch_sizes in PEER_BATCH_SIZES.items():
         if arguments.quick and name != SMALL:
             continue
         model, attack = random_model(name), USMM(steps=10 if name == SMALL and not arguments.quick else 2)
-        x, y = (tensor.to(device) for tensor in random_batch(model, batch_size))
+        x, y = (tensor.to(device) for tensor in random_batch(model, BATCH_SIZE))
         surrogate = model.frozen()
         first, seconds = measure_seconds(partial(attack, surrogate, x, y), device)
-        own = seconds / (batch_size * attack.passes)
+        own = seconds / (BATCH_SIZE * attack.passes)
         row = {"model": name, "us per pass": 1e6 * own, "warm-up s": first - seconds}
         for label, autocast in (("as shipped", False), ("autocast", True)):
-            sizes = [batch_size] if arguments.quick else peer_batch_sizes
+            sizes = peer_batch_sizes[: 1 if arguments.quick else None]
             times = {size: measure_peer(name, size, autocast, attack.steps, device) for size in sizes}
             row |= {f"x {label}": min(times.values()) / own}
             row |= {f"x {label}, batch 64": times[BATCH_SIZE] / own} if BATCH_SIZE in times else {}
@@ -74,12 +74,10 @@ class Training(Module):
         return torch.optim.SGD(self.model.parameters(), 1e-4, momentum=0.9)
 
 
-def measure_step(
-    name: str, batch_size: int, step_count: int, device: torch.device, surrogate_kind: str | None = None
-) -> float:
+def measure_step(name: str, step_count: int, device: torch.device, surrogate_kind: str | None = None) -> float:
     """Mean seconds per step over the second half of an epoch, with the batches already on the device."""
     model = random_model(name).to(device)
-    batch = list(create_labelled_batch(model, batch_size))
+    batch = list(create_labelled_batch(model, BATCH_SIZE))
     surrogates = [copy.deepcopy(model)] if surrogate_kind == "frozen" else "live"
     callbacks = [USMMCallback(train_fraction=0.5, surrogates=surrogates)] if surrogate_kind else []
     module = Training(model.train())
@@ -92,8 +90,7 @@ def measure_step(
 def measure_training(arguments):
     """A training step's cost with the default attack on half of each batch of 64, over a plain step's."""
     for name in [SMALL] if arguments.quick else ["ResNet-50", "ViT-B", SMALL]:
-        sizes = (QUICK_BATCH_SIZE, 4) if arguments.quick else (BATCH_SIZE, 120 if name == SMALL else 36)
-        measure = partial(measure_step, name, *sizes, arguments.device)
+        measure = partial(measure_step, name, 6 if arguments.quick else 120 if name == SMALL else 36, arguments.device)
         plain = measure()
         yield {"model": name, "plain step, ms": 1e3 * plain} | {
             f"x, {kind}": measure(kind) / plain for kind in ("live", "frozen")
