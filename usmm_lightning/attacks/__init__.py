@@ -55,7 +55,7 @@ def make_attack(name: str, **options: Any) -> Attack:
     Raises:
         ValueError: If no preset has that name.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import make_attack
         >>> make_attack("US-MM", copies=3).passes
         30

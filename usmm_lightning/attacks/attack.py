@@ -96,7 +96,7 @@ class Attack(AttackParts):
         ValueError: If a setting is out of range, such as an ``eps`` in 8-bit levels, or an L2 attack has no ``eps``.
         TypeError: If a part is not an instance of its base class.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import Attack, ResizePad
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 4))

@@ -40,7 +40,7 @@ class BackwardModifier:
     Attributes:
         needs_partners: Whether ``initialize`` reads ``context.partner_images``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.attacks import MIFGSM, BackwardModifier, hook_layers, map_gradient
         >>> class SignGradient(BackwardModifier):
@@ -125,7 +125,7 @@ def map_gradient(x: Tensor, function: Callable[[Tensor], Tensor], output: Tensor
     Returns:
         A copy of ``output`` whose backward pass is ``function``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.attacks import map_gradient
         >>> x = torch.ones(2, requires_grad=True)
@@ -172,7 +172,7 @@ def intercept_functions(handlers: Mapping[Any, Callable[..., Any]], required: st
     Raises:
         RuntimeError: On exit, if ``required`` is given and no call was handled.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.attacks import intercept_functions
         >>> with intercept_functions({torch.relu: lambda function, x: x.abs()}):

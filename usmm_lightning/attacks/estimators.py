@@ -31,7 +31,7 @@ class EstimatorInputs(NamedTuple):
 class GradientEstimator:
     """The gradient at the iterate. Subclasses hold settings only; per-call values belong in the state.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, GradientEstimator
         >>> class TwoPointEstimator(GradientEstimator):
         ...     kernel_calls = 2
@@ -63,7 +63,7 @@ class GradientEstimator:
 class NesterovEstimator(GradientEstimator):
     """The gradient at the point that the momentum leads to.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, NesterovEstimator
         >>> MIFGSM(estimator=NesterovEstimator()).passes
         10
@@ -85,7 +85,7 @@ class SmoothingEstimator(GradientEstimator):
     Args:
         kernel_size: The side of the kernel, which must be odd and at least 3.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, SmoothingEstimator
         >>> MIFGSM(estimator=SmoothingEstimator(kernel_size=5)).passes
         10

@@ -100,7 +100,7 @@ class FeatureImportanceLoss(WeightedFeatureLoss):
         samples: The number of gradients that w sums.
         drop_probability: The probability that a mask zeroes a value.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, FeatureImportanceLoss
         >>> MIFGSM(loss=FeatureImportanceLoss("layer2", samples=5)).passes
         15
@@ -136,7 +136,7 @@ class BlackBoxFeatureLoss(WeightedFeatureLoss):
         samples: The number of gradients that w sums.
         offset: The L2 length of an offset. By default it is 28 at 3 x 224 x 224, and as large per value at other sizes.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, BlackBoxFeatureLoss
         >>> MIFGSM(loss=BlackBoxFeatureLoss("layer2", samples=5)).passes
         20

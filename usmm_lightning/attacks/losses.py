@@ -40,7 +40,7 @@ class Loss:
 
     Subclasses hold settings only and override ``compute``; per-call tensors belong in the state.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, Loss
         >>> class EntropyLoss(Loss):
         ...     def compute(self, inputs, state):
@@ -89,7 +89,7 @@ class CrossEntropyLoss(Loss):
     Args:
         temperature: The divisor of the logits.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, CrossEntropyLoss
         >>> MIFGSM(loss=CrossEntropyLoss(temperature=2)).passes
         10
@@ -151,7 +151,7 @@ class AdaptiveLoss(CrossEntropyLoss):
     Args:
         temperature: The divisor of the logits in cross-entropy.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, AdaptiveLoss
         >>> MIFGSM(loss=AdaptiveLoss(temperature=2)).passes
         10
@@ -178,7 +178,7 @@ class MarginLoss(CrossEntropyLoss):
     Args:
         temperature: A further divisor of the logits.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, MarginLoss
         >>> MIFGSM(loss=MarginLoss()).passes
         10
@@ -194,7 +194,7 @@ class MarginLoss(CrossEntropyLoss):
 class LogitLoss(Loss):
     """The label's logit, negated (Zhao et al., 2021). Its gradient does not shrink as the attack succeeds.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, LogitLoss
         >>> MIFGSM(loss=LogitLoss()).passes
         10
@@ -212,7 +212,7 @@ class LogitLoss(Loss):
 class KLLoss(Loss):
     """KL(p(clean) || p(x)), the objective of TRADES's attack (Zhang et al., 2019). It ignores the labels.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, KLLoss
         >>> MIFGSM(loss=KLLoss()).passes
         10

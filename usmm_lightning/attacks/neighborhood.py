@@ -60,7 +60,7 @@ class VarianceTuningEstimator(NeighborhoodEstimator):
         samples: The number of noise images per step.
         radius: The half-width of the noise, as a multiple of ``eps``.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, VarianceTuningEstimator
         >>> MIFGSM(estimator=VarianceTuningEstimator(samples=4)).passes
         50
@@ -91,7 +91,7 @@ class GradientNormPenaltyEstimator(NeighborhoodEstimator):
         radius: The half-width of the noise, as a multiple of ``eps``.
         balance: The weight of the second gradient.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, GradientNormPenaltyEstimator
         >>> MIFGSM(estimator=GradientNormPenaltyEstimator(samples=2)).passes
         40
@@ -130,7 +130,7 @@ class FlatnessEstimator(NeighborhoodEstimator):
         exploration: The scale of the offset, as a multiple of ``eps``.
         inner_decay: The weight with which a sample's history is subtracted from its normalised gradient.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, FlatnessEstimator
         >>> MIFGSM(estimator=FlatnessEstimator(samples=2)).passes
         20

@@ -107,7 +107,7 @@ class USMMCallback(lightning.pytorch.Callback, _StandaloneCallback):  # type: ig
         ValueError: If an argument is out of range, or if ``eps`` differs from an attack's own budget.
         TypeError: If an entry of ``attack`` is not callable.
 
-    Example:
+    Examples:
         >>> from lightning import Trainer
         >>> from usmm_lightning import USMMCallback
         >>> callback = USMMCallback(surrogates="auto", eps="8/255")

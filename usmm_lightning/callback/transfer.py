@@ -175,7 +175,7 @@ def transfer_report(
     Raises:
         ValueError: If there is no victim or image, or if the arguments or the batches are inconsistent.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import transfer_report
         >>> surrogate, victim = (torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 2)) for _ in range(2))

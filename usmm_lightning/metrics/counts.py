@@ -29,7 +29,7 @@ class Counts:
         flipped: The images that were correct when clean and wrong under attack.
         on_target: The images that a targeted attack sent to their target class.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import Counts
         >>> counts = Counts(n=10, clean_correct=8, robust_correct=4, flipped=4)
         >>> counts.rate("flip_rate")

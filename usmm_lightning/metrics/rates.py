@@ -84,7 +84,7 @@ class CleanAccuracy(_Rate):
     Args:
         **kwargs: The options of ``torchmetrics.Metric``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import CleanAccuracy
         >>> clean, adversarial, labels = torch.tensor([[0, 0, 0, 1], [0, 1, 1, 1], [0, 0, 0, 0]])
@@ -104,7 +104,7 @@ class RobustAccuracy(_Rate):
     Args:
         **kwargs: The options of ``torchmetrics.Metric``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import RobustAccuracy
         >>> clean, adversarial, labels = torch.tensor([[0, 0, 0, 1], [0, 1, 1, 1], [0, 0, 0, 0]])
@@ -124,7 +124,7 @@ class SuccessRate(_Rate):
     Args:
         **kwargs: The options of ``torchmetrics.Metric``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import SuccessRate
         >>> clean, adversarial, labels = torch.tensor([[0, 0, 0, 1], [0, 1, 1, 1], [0, 0, 0, 0]])
@@ -144,7 +144,7 @@ class FlipRate(_Rate):
     Args:
         **kwargs: The options of ``torchmetrics.Metric``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import FlipRate
         >>> clean, adversarial, labels = torch.tensor([[0, 0, 0, 1], [0, 1, 1, 1], [0, 0, 0, 0]])

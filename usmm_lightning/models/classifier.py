@@ -85,7 +85,7 @@ class Classifier(nn.Module):
         TypeError: If ``module`` is not callable.
         ValueError: If only one of ``mean`` and ``std`` is given, or ``std`` is not positive.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch import nn
         >>> network = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 10))

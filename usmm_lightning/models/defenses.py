@@ -49,7 +49,7 @@ class JPEG(Defense):
     Raises:
         ValueError: If ``quality`` is out of range, or, on a call, the images have neither 1 nor 3 channels.
 
-    Example:
+    Examples:
         >>> import torch
         >>> JPEG(quality=50)(torch.rand(2, 3, 16, 16)).shape
         torch.Size([2, 3, 16, 16])
@@ -80,7 +80,7 @@ class BitDepth(Defense):
     Raises:
         ValueError: If ``bits`` is out of range.
 
-    Example:
+    Examples:
         >>> import torch
         >>> 255 * BitDepth(bits=3)(torch.ones(1, 1, 1, 1))
         tensor([[[[224.]]]])
@@ -108,7 +108,7 @@ class RandomResizePad(Defense):
     Raises:
         ValueError: If ``ratio`` is outside [1, 4].
 
-    Example:
+    Examples:
         >>> import torch
         >>> RandomResizePad(ratio=1.5, keep_size=False)(torch.rand(2, 3, 8, 8)).shape
         torch.Size([2, 3, 12, 12])
@@ -147,7 +147,7 @@ class GaussianSmoothing(Defense):
     Raises:
         ValueError: If ``sigma`` is not positive, or ``kernel_size`` is not odd and positive.
 
-    Example:
+    Examples:
         >>> import torch
         >>> GaussianSmoothing(sigma=1)(torch.tensor([[[[0.0, 1.0]]]]))
         tensor([[[[0.3775, 0.6225]]]])

@@ -42,7 +42,7 @@ class Ensemble(Classifier):
         ValueError: If there is no model, ``weights`` or ``reduction`` is invalid, or, on a call, the members have
             different numbers of classes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch import nn
         >>> members = [nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 10)) for _ in range(2)]

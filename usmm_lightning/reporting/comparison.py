@@ -62,7 +62,7 @@ def compare_reports(baseline: TransferReport, candidate: TransferReport) -> pd.D
         ValueError: If the reports differ in their attacks, surrogates, budget or images, share no victim, or lack
             per-image results.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import compare_reports, transfer_report
         >>> batches = [(0.25 + 0.5 * torch.eye(3).view(3, 3, 1, 1), torch.arange(3))]

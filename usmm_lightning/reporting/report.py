@@ -52,7 +52,7 @@ class TransferReport(Results):
         checks: Self-checks, each with ``name``, ``passed`` and ``message``.
         predictions: The predicted class for every image and cell.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import transfer_report
         >>> batches = [(0.25 + 0.5 * torch.eye(3).view(3, 3, 1, 1), torch.arange(3))]

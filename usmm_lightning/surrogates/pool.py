@@ -148,7 +148,7 @@ def fit_surrogates(
         ValueError: If the loader has no labels, too few images or only one class.
         OSError: If pretrained weights can be neither found nor downloaded.
 
-    Example:
+    Examples:
         >>> import tempfile, torch
         >>> from usmm_lightning import fit_surrogates
         >>> batches = [(torch.rand(32, 3, 4, 4), torch.arange(32) % 2)]
@@ -213,7 +213,7 @@ def fit_pretrained_surrogate(
         ValueError: If the model has no parameters, or the loader has no labels, too few images or only one class.
         OSError: If the named weights can be neither found nor downloaded.
 
-    Example:
+    Examples:
         >>> import tempfile, torch
         >>> from usmm_lightning import fit_pretrained_surrogate
         >>> pretrained = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 1000))

@@ -63,7 +63,7 @@ def trades_loss(clean_logits: Tensor, adversarial_logits: Tensor, labels: Tensor
     Raises:
         ValueError: If the logits differ in shape.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import trades_loss
         >>> logits = torch.zeros(1, 2)
@@ -91,7 +91,7 @@ def mart_loss(clean_logits: Tensor, adversarial_logits: Tensor, labels: Tensor, 
     Raises:
         ValueError: If the logits differ in shape, or the labels are probabilities.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import mart_loss
         >>> logits = torch.zeros(1, 2)

@@ -23,7 +23,7 @@ class AdversarialTransform(nn.Module):
         surrogate: A model, or a name for ``Classifier.pretrained``.
         partners: ``(images, labels)`` for mixing attacks, for batches that may hold a single class.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import FGSM, AdversarialTransform
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 4))

@@ -33,7 +33,7 @@ class Transform(nn.Module):
         copies: The number of copies per image that an attack makes by default.
         needs_partners: Whether ``draw`` calls ``rows.partners``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import Draws, Transform
         >>> class RandomGain(Transform):
@@ -121,7 +121,7 @@ class ModuleTransform(Transform):
         module: Maps a (1, C, H, W) batch to a batch of a fixed size.
         copies: The number of copies per image that an attack makes by default.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import ModuleTransform
         >>> ModuleTransform(torch.nn.Dropout(0.1))(torch.rand(2, 3, 8, 8)).shape
@@ -166,7 +166,7 @@ class Compose(Transform):
     Raises:
         TypeError: If a part is any other module. Wrap that in ``ModuleTransform``.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.transforms import Compose, MixMask, UniformScale
         >>> Compose(UniformScale(scales=5), MixMask(mixes=3)).copies
         15
@@ -212,7 +212,7 @@ class AtCopy(Compose):
     Args:
         *parts: Our transforms or torchvision's, or lists of them.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.transforms import AtCopy, UniformScale
         >>> AtCopy(UniformScale(scales=5)).copies
         5
@@ -229,7 +229,7 @@ class WithOriginal(Compose):
     Args:
         *parts: Our transforms or torchvision's, or lists of them.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.transforms import UniformScale, WithOriginal
         >>> WithOriginal(UniformScale(scales=5)).copies
         6

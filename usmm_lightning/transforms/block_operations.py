@@ -53,7 +53,7 @@ class BlockOperations(Transform):
         blocks: The number of blocks along each axis.
         copies: The number of copies per image that an attack makes by default.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import BlockOperations
         >>> BlockOperations(blocks=2)(torch.rand(2, 3, 8, 8)).shape

@@ -41,7 +41,7 @@ class BlockShuffle(Transform):
         degrees: The bound of each strip's rotation.
         copies: The number of copies per image that an attack makes by default.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import BlockShuffle
         >>> BlockShuffle(blocks=2)(torch.rand(2, 3, 8, 8)).shape

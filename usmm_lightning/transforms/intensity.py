@@ -37,7 +37,7 @@ class UniformScale(_Scale):
         scales: The number of scale factors.
         scale_range: The smallest and the largest scale factor.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import UniformScale
         >>> UniformScale(scales=3)(torch.rand(2, 3, 8, 8)).shape
@@ -58,7 +58,7 @@ class HalvingScale(_Scale):
         scales: The number of scale factors.
         scale_range: ``(low, high)``; scale i is low + (high - low) / 2^i.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import HalvingScale
         >>> HalvingScale(scales=3)(torch.rand(2, 3, 8, 8)).shape
@@ -79,7 +79,7 @@ class MixMask(Transform):
         mixes: The number of copies per image that an attack makes by default.
         mix_range: The r of the mask, from 0 to 1.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import MixMask
         >>> MixMask(mix_range=0.3)(torch.rand(2, 3, 8, 8), torch.tensor([0, 1])).shape
@@ -109,7 +109,7 @@ class AddPartner(Transform):
         mixes: The number of partners for each image and step.
         weight: The factor on the partner.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import AddPartner
         >>> AddPartner(weight=0.1)(torch.rand(2, 3, 8, 8), torch.tensor([0, 1])).shape
@@ -137,7 +137,7 @@ class UniformNoise(Transform):
         radii: The half-widths to choose from, in pixel units.
         copies: The number of copies per image that an attack makes by default.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import UniformNoise
         >>> UniformNoise(radii=[0.05, 0.1])(torch.rand(2, 3, 8, 8)).shape

@@ -26,7 +26,7 @@ class OperatorChain(Transform):
     Args:
         copies: The number of copies per image that an attack makes by default.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import OperatorChain
         >>> OperatorChain()(torch.rand(2, 3, 8, 8)).shape

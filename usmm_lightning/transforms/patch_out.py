@@ -15,7 +15,7 @@ class PatchOut(Transform):
         patch_size: The side of a patch, in pixels.
         keep_fraction: The fraction of patches that stay perturbed; at least one does.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import PatchOut
         >>> PatchOut(patch_size=4)(torch.rand(2, 3, 8, 8)).shape

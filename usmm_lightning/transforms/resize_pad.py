@@ -21,7 +21,7 @@ class ResizePad(Transform):
         ratio: The side of the canvas, as a multiple of the image's.
         probability: The probability that a copy is transformed.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import ResizePad
         >>> ResizePad(ratio=1.5)(torch.rand(2, 3, 8, 8)).shape

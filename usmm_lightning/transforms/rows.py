@@ -13,7 +13,7 @@ from usmm_lightning.transforms.random_source import RandomSource
 class Draws(dict[str, Any]):
     """A transform's parameters. Each value has one entry per row and can be sliced.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import Draws
         >>> Draws(gain=torch.arange(4)).take(slice(1, 3))

@@ -34,7 +34,7 @@ class ShiftRotate(Transform):
         zoom: The bound of the natural logarithm of each block's scale.
         reflect: Whether positions outside the image are filled by reflection. Otherwise they are black.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning.transforms import ShiftRotate
         >>> ShiftRotate(degrees=15)(torch.rand(2, 3, 8, 8)).shape

@@ -72,7 +72,7 @@ class SoftReLU(BackwardModifier):
             small images, whose feature maps have few positions and so less spread.
         required: Whether a surrogate without a ReLU is an error.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, SoftReLU
         >>> MIFGSM(backward=SoftReLU(softness=0.3)).passes
         10
@@ -104,7 +104,7 @@ class SiLUDerivative(BackwardModifier):
     Args:
         start_layer: The layer from whose start onward ReLUs are changed; None changes all of them.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, SiLUDerivative
         >>> MIFGSM(backward=SiLUDerivative("layer3.1")).passes
         10

@@ -78,7 +78,7 @@ class AttentionGradient(BackwardModifier):
         factor: The factor.
         required: Whether a surrogate without attention is an error.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, AttentionGradient
         >>> MIFGSM(backward=AttentionGradient(0.5)).passes
         10
@@ -136,7 +136,7 @@ class TokenGradientRegularization(BackwardModifier):
         qkv_factor: For the queries, keys and values, where each channel loses its two extreme tokens.
         mlp_factor: For the output of each ``mlp`` layer, likewise.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, TokenGradientRegularization
         >>> MIFGSM(backward=TokenGradientRegularization(mlp_factor=0.25)).passes
         10
@@ -187,7 +187,7 @@ class AttentionDiversification(BackwardModifier):
         blocks: The indices of the attention layers to change; those beyond the surrogate's depth are ignored.
         spread: The half-width of the noise, which all rows share.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, AttentionDiversification
         >>> MIFGSM(backward=AttentionDiversification(blocks=(0, 1))).passes
         10
@@ -242,7 +242,7 @@ class MomentumEmbedding(BackwardModifier):
         scale: The weight of the current output.
         decay: The weight of the previous forward pass's result, which is detached.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, MomentumEmbedding
         >>> MIFGSM(backward=MomentumEmbedding(decay=0.2)).passes
         10

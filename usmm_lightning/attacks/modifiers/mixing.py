@@ -56,7 +56,7 @@ class CleanFeatureMixup(BackwardModifier):
         max_ratio: The upper bound of the clean features' weight, which is uniform for each channel.
         pool_size: The maximum number of partner images whose features are stored.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, CleanFeatureMixup
         >>> MIFGSM(backward=CleanFeatureMixup(probability=0.2)).passes
         10

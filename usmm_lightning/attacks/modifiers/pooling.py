@@ -28,7 +28,7 @@ class SoftMaxPool(BackwardModifier):
         sharpness: The inverse temperature; 0 distributes the gradient evenly.
         required: Whether a surrogate without 2D max pooling is an error.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, SoftMaxPool
         >>> MIFGSM(backward=SoftMaxPool(sharpness=5)).passes
         10

@@ -69,7 +69,7 @@ class SkipGradient(BackwardModifier):
         decay: The factor; by default 0.2 for additions and 0.5 for dense layers.
         required: Whether a surrogate without a residual branch is an error.
 
-    Example:
+    Examples:
         >>> from usmm_lightning.attacks import MIFGSM, SkipGradient
         >>> MIFGSM(backward=SkipGradient(decay=0.5)).passes
         10

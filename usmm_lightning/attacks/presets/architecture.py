@@ -25,7 +25,7 @@ class SGM(Attack):
     Args:
         decay: The factor on each branch's gradient; by default 0.2, or 0.5 in a DenseNet.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import SGM
         >>> SGM(decay=0.5).passes
         10
@@ -47,7 +47,7 @@ class BPA(Attack):
         start_layer: The layer from which ReLUs get SiLU's derivative; None changes all of them.
         sharpness: The inverse temperature of max pooling's softmax derivative.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import BPA
         >>> BPA(start_layer="layer4").passes
         10
@@ -70,7 +70,7 @@ class PNA(Attack):
         patch_size: The side of a patch, in pixels.
         keep_fraction: The fraction of patches that are perturbed in each forward pass.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import PNA
         >>> PNA(patch_size=14).passes
         10
@@ -97,7 +97,7 @@ class TGR(Attack):
         qkv_factor: The factor on the gradient of each ``qkv`` layer's output.
         mlp_factor: The factor on the gradient of each ``mlp`` layer's output.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import TGR
         >>> TGR(mlp_factor=0.25).passes
         10
@@ -123,7 +123,7 @@ class FPR(Attack):
         scale: The weight of the current output of each ``attn`` and ``mlp`` layer.
         decay: The weight of its previous result.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import FPR
         >>> FPR(blocks=(0, 1)).passes
         10

@@ -22,7 +22,7 @@ class FIA(Attack):
         samples: The number of masked images that the weights are summed over.
         drop_probability: The probability that a mask zeroes a value.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import FIA
         >>> FIA(layer="layer2", samples=5).passes
         15
@@ -47,7 +47,7 @@ class BFA(Attack):
         samples: The number of offset images that the weights are summed over.
         offset: The L2 length of an offset. By default it is 28 at 3 x 224 x 224, and as large per value at other sizes.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import BFA
         >>> BFA(layer="layer2", samples=5).passes
         20
@@ -74,7 +74,7 @@ class CFM(Attack):
         max_ratio: The upper bound of the clean features' weight.
         pool_size: The maximum number of partner images whose features are stored.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import CFM
         >>> CFM(targeted=True, steps=100).passes
         100

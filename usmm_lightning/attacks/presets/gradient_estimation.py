@@ -17,7 +17,7 @@ class VMIFGSM(Attack):
         samples: The number of neighbors per step.
         radius: The half-width of the neighborhood, as a multiple of ``eps``.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import VMIFGSM
         >>> VMIFGSM(samples=4).passes
         50
@@ -41,7 +41,7 @@ class PGN(Attack):
         radius: The half-width of the neighborhood, as a multiple of ``eps``.
         balance: The weight of the gradient one step downhill from each neighbor.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import PGN
         >>> PGN(samples=2).passes
         40
@@ -67,7 +67,7 @@ class MEF(Attack):
         exploration: The scale of each neighbor's offset along its state, as a multiple of ``eps``.
         inner_decay: The weight with which a state is subtracted from its neighbor's normalised gradient.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import MEF
         >>> MEF(samples=2).passes
         40

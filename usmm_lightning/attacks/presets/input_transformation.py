@@ -19,7 +19,7 @@ class USM(Attack):
         scale_range: The smallest and the largest scale factor.
         at_copy: Whether the gradient is taken at the copy, and not through the transform.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import USM
         >>> USM(scales=3).passes
         30
@@ -52,7 +52,7 @@ class USMM(USM):
         mixes: The number of masks for each scale.
         mix_range: The r of the mask 1 - r + 2r * partner, from 0 to 1.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import USMM
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 4))
@@ -81,7 +81,7 @@ class SIMMM(USMM):
         mixes: The number of masks for each scale.
         mix_range: The r of the mask 1 - r + 2r * partner, from 0 to 1.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import SIMMM
         >>> SIMMM(mixes=2).passes
         100
@@ -104,7 +104,7 @@ class SIM(USM):
         scale_range: ``(low, high)``; scale i is low + (high - low) / 2^i.
         at_copy: Whether the gradient is taken at the copy, and not through the transform.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import SIM
         >>> SIM(scales=3).passes
         30
@@ -130,7 +130,7 @@ class Admix(SIM):
         mixes: The number of partners, which all scales share.
         weight: The factor on the partner.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import Admix
         >>> Admix(mixes=2, weight=0.1).passes
         100
@@ -153,7 +153,7 @@ class DIM(Attack):
         ratio: The side of the canvas, as a multiple of the image's.
         probability: The probability that a copy is transformed.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import DIM
         >>> DIM(ratio=1.2, copies=3).passes
         30
@@ -175,7 +175,7 @@ class SIT(Attack):
     Args:
         blocks: The number of blocks along each axis.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import SIT
         >>> SIT(blocks=2, copies=3).passes
         30
@@ -197,7 +197,7 @@ class BSR(Attack):
         blocks: The number of blocks along each axis.
         degrees: The bound of each strip's rotation.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import BSR
         >>> BSR(degrees=12, copies=3).passes
         30
@@ -220,7 +220,7 @@ class OPS(Attack):
         noises: The number of noise images per step.
         chains: The number of operator chains for each noise image.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import OPS
         >>> OPS(noises=2, chains=3).passes
         70

@@ -17,7 +17,7 @@ class MIFGSM(Attack):
 
     ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import MIFGSM
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 4))
@@ -33,7 +33,7 @@ class FGSM(Attack):
 
     ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import FGSM
         >>> FGSM(eps="8/255").passes
         1
@@ -48,7 +48,7 @@ class BIM(Attack):
 
     ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import BIM
         >>> BIM(steps=20).passes
         20
@@ -63,7 +63,7 @@ class PGD(BIM):
 
     ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import PGD
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 4))
@@ -90,7 +90,7 @@ class NIFGSM(Attack):
 
     ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import NIFGSM
         >>> NIFGSM(momentum=0.9).passes
         10
@@ -109,7 +109,7 @@ class TIM(Attack):
     Args:
         kernel_size: The side of the Gaussian kernel, which must be odd.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import TIM
         >>> TIM(kernel_size=15).passes
         10
@@ -127,7 +127,7 @@ class RandomNoise(Attack):
 
     ``Attack`` describes the shared arguments, such as ``eps`` and ``steps``, and the call.
 
-    Example:
+    Examples:
         >>> from usmm_lightning import RandomNoise
         >>> RandomNoise(eps="8/255").passes
         0

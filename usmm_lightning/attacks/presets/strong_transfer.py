@@ -40,7 +40,7 @@ class StrongTransfer(Attack):
         degrees: The bound of each block's rotation; likewise.
         zoom: The bound of the natural logarithm of each block's scale; likewise.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from usmm_lightning import StrongTransfer
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 4))
