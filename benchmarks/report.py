@@ -26,6 +26,7 @@ def create_report(image_count: int, cell_count: int) -> TransferReport:
     for (source, attack), victim in product(enumerate(attacks), range(VICTIM_COUNT)):
         counts = table.select_cell(source, victim).count()
         report.cells.append(Cell(attack, "surrogate", f"victim{victim}", False, False, counts))
+    report.models.update({name: {"sha256": [name]} for name in ("surrogate", *report.victims)})
     for victim, name in enumerate(report.victims):
         counts = table.select_worst_case(sources, victim, list(attacks.values())).count()
         report.headlines.append(Headline(name, "transfer", "linf", 0.03, counts, sources))
