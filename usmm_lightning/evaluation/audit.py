@@ -140,11 +140,8 @@ class Audit:
     def _open_stream(
         self, key: tuple[int, Path], batch: Any, fields: BatchFields, loader_index: int
     ) -> EvaluationStream:
-        loaders, x, has_labels = (
-            self.loaders,
-            self.loaders.adapter.read_pixels(fields.images),
-            fields.labels is not None,
-        )
+        loaders, has_labels = self.loaders, fields.labels is not None
+        x = loaders.adapter.read_pixels(fields.images)
         evaluator = self._get_evaluator(ImageBatch(x, x.new_zeros(len(x)), has_labels))
         loader, batch_count = loaders.loaders[key[0]], loaders.batch_counts[key[0]]
         sampler = EvaluationSampler(loader, batch_count, len(x), self.max_images, loaders.seed, loaders.shard)

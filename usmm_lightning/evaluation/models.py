@@ -72,6 +72,9 @@ class RunModels:
             original_device = next((weight.device for weight in model.parameters()), self.device)
             if original_device != self.device and model is not self._live_model:
                 self._original_devices.append((model.to(self.device), original_device))
+        return self._create_victims()
+
+    def _create_victims(self) -> dict[str, Victim]:
         return {name: Victim(model, model is self._live_model) for name, model in self.victims.items()}
 
     def get_surrogates(
@@ -88,8 +91,7 @@ class RunModels:
             pool_role = role if role in self._pool_roles else None
             backbones = []
             if pool_role == "evaluation" and x is not None:
-                victims = [Victim(model, model is self._live_model) for model in self.victims.values()]
-                backbones = load_backbones(victims, x, class_count, self.fitting.notes)
+                backbones = load_backbones(list(self._create_victims().values()), x, class_count, self.fitting.notes)
             self._surrogates[role] = resolve_surrogates(
                 given, pool_role, x, class_count, get_sample, self.fitting, backbones
             )
